@@ -1,0 +1,176 @@
+"""Projection on a CPU.
+
+A workgroup takes a band of rows and a run of column tiles. It normalises the band into its own
+memory, rounding to 16-bit integers block by block for q8 weights, then multiplies in register
+tiles. Each output is one chain of multiply-adds in input order, whatever tile it falls in.
+"""
+
+from sharkrun.export.kernels.builder import Variable
+from sharkrun.export.kernels.cpu.team import LANES, CpuTeam, PairDot
+from sharkrun.export.kernels.projection import Projection
+from sharkrun.export.kernels.team import Strip
+from sharkrun.export.kernels.values import F32, I8, I16, I32, INDEX, Value, concatenate
+from sharkrun.export.packing import BLOCK, SCALE_WORDS, TILE
+from sharkrun.runtime.signature import WORKER_MEMORY
+
+_LINE_WORDS = 16
+_PREFETCH_WORDS = 512
+
+
+def project(team: CpuTeam, job: Projection) -> None:
+    kernel, matrix = team.kernel, job.op.matrix
+    product = _Q8Product(team, job) if matrix.kind == "q8" else _FloatProduct(team, job)
+    num_rows, num_pairs, band_size = job.x.size(0), matrix.num_tiles // 2, product.band_size
+    num_bands = (num_rows + (band_size - 1)) // band_size
+    # Every run prepares its band again. One row waits on memory, so short runs cost it nothing
+    # and keep threads evenly loaded; many rows need long ones.
+    few, some, many = (_num_runs(num_pairs, length) for length in (3, 8, 16))
+    num_runs = (num_rows <= 2).where(kernel.constant(few, INDEX), some)
+    num_runs = (num_bands <= 2).where(num_runs, many)
+    band, run = team.grid(num_bands, num_runs)
+
+    first_row = band * band_size
+    height = (num_rows - first_row).min(band_size)
+    with kernel.loop(0, height) as row:
+        product.prepare(row, first_row + row)
+
+    sums = kernel.local(band_size * 2 * TILE, F32)  # [row][tile of the pair][column]
+
+    def multiply(row: Value, num_rows: int, pair: Value) -> None:
+        together = 2 if 2 * num_rows <= product.tile_size else 1
+        with kernel.loop(0, 2, together) as side:
+            totals = product.multiply(row, num_rows, pair * 2 + side, together)
+            for (r, t), total in totals.items():
+                sums[((row + r) * 2 + side + t) * TILE] = total
+
+    with kernel.loop(run * num_pairs // num_runs, (run + 1) * num_pairs // num_runs) as pair:
+        done = height * 0
+        for size in product.row_counts:
+            stop = height - (height - done) % size
+            with kernel.loop(done, stop, size) as row:
+                multiply(row, size, pair)
+            done = stop
+        with kernel.loop(0, height) as row:
+            both = [sums.load((row * 2 + side) * TILE, TILE) for side in (0, 1)]
+            if matrix.gated:
+                job.finish(team, first_row + row, pair * TILE, both)
+            else:
+                for side, total in enumerate(both):
+                    column = (pair * 2 + side) * TILE
+                    with kernel.when(column < matrix.outputs):
+                        job.finish(team, first_row + row, column, [total])
+
+
+def _num_runs(num_pairs: int, length: int) -> int:
+    """An even number of runs of about this many pairs of tiles."""
+    return min(2 * -(-num_pairs // (2 * length)), num_pairs)
+
+
+class _Product:
+    def __init__(self, team: CpuTeam, job: Projection, tile_size: int) -> None:
+        """`tile_size` is how many vectors of sums the inner loop keeps in registers."""
+        self.team, self.kernel, self.job, self.matrix = team, team.kernel, job, job.op.matrix
+        self.width = self.matrix.num_blocks * BLOCK
+        self.tile_size = tile_size
+        tallest = tile_size if tile_size <= 6 else min(tile_size // 2, 8)
+        self.row_counts = [tallest, *(size for size in (4, 2, 1) if size < tallest)]
+        fit = (WORKER_MEMORY // 2) // (4 * self.width)
+        self.band_size = min(fit, 36) // tallest * tallest
+
+    def read_block(self, source: Value, block: Value, scale: Value | None) -> list[Value]:
+        """32 inputs of a row, normalised if the op has a norm, and zero past the row's end."""
+        team, job, inputs = self.team, self.job, self.matrix.inputs
+        halves = []
+        for at in range(0, BLOCK, LANES):
+            start = block * BLOCK + at
+            index = team.lane + start
+            strip = Strip(start, index, index < inputs if inputs % BLOCK else None)
+            x = team.load(job.x, source * inputs, strip)
+            if job.norm and scale is not None:
+                x = x * scale * team.load(job.norm, 0, strip)
+            halves.append(x)
+        return halves
+
+    def norm_scale(self, source: Value) -> Value | None:
+        return self.job.inverse_rms(self.team, source) if self.job.norm else None
+
+    def zeros(self, num_rows: int, num_tiles: int) -> dict[tuple[int, int], Variable]:
+        return {(r, t): self.team.variable(0.0) for r in range(num_rows) for t in range(num_tiles)}
+
+
+class _FloatProduct(_Product):
+    def __init__(self, team: CpuTeam, job: Projection) -> None:
+        super().__init__(team, job, team.num_accumulators)
+        self.inputs = self.kernel.local(self.band_size * self.width, F32)
+
+    def prepare(self, row: Value, source: Value) -> None:
+        scale = self.norm_scale(source)
+        with self.kernel.loop(0, self.matrix.num_blocks) as block:
+            x = concatenate(self.read_block(source, block, scale))
+            self.inputs[row * self.width + block * BLOCK] = x
+
+    def multiply(
+        self, row: Value, num_rows: int, tile: Value, num_tiles: int
+    ) -> dict[tuple[int, int], Variable]:
+        team, matrix, weight = self.team, self.matrix, self.job.weight
+        words, sums = matrix.block_words // BLOCK, self.zeros(num_rows, num_tiles)
+        with self.kernel.loop(0, self.width, 2) as first:
+            for step in range(2):
+                columns = []
+                for t in range(num_tiles):
+                    at = (tile + t) * matrix.tile_words + (first + step) * words
+                    if step * words % _LINE_WORDS == 0:
+                        weight.prefetch(at + _PREFETCH_WORDS)
+                    stored = weight.load(at, words).view(F32 if matrix.kind == "f32" else I16)
+                    columns.append(team.widen(stored, matrix.kind))
+                for (r, t), total in sums.items():
+                    x = self.inputs[(row + r) * self.width + first + step]
+                    total.set(team.fma(columns[t], x, total))
+        return sums
+
+
+class _Q8Product(_Product):
+    def __init__(self, team: CpuTeam, job: Projection) -> None:
+        # Products need registers of their own, and twice as many where no instruction adds pairs.
+        share = team.num_accumulators * 2 // (3 if team.isa.pair_dot else 6)
+        super().__init__(team, job, max(share, 1))
+        self.pairs = self.kernel.local(self.band_size * self.width // 2, I32)
+        self.scales = self.kernel.local(self.band_size * self.matrix.num_blocks, F32)
+
+    def prepare(self, row: Value, source: Value) -> None:
+        scale, num_blocks = self.norm_scale(source), self.matrix.num_blocks
+        with self.kernel.loop(0, num_blocks) as block:
+            x = concatenate(self.read_block(source, block, scale))
+            largest = x.math("absf").reduce(Value.max).max(1e-30)
+            # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
+            rounded = self.team.fma(x, 32767.0 / largest, 1.5 * 2**23).view(I32).to(I16)
+            self.pairs[(row * num_blocks + block) * (BLOCK // 2)] = rounded.view(I32)
+            self.scales[row * num_blocks + block] = largest * (1 / 32767)
+
+    def multiply(
+        self, row: Value, num_rows: int, tile: Value, num_tiles: int
+    ) -> dict[tuple[int, int], Variable]:
+        team, kernel, matrix, weight = self.team, self.kernel, self.matrix, self.job.weight
+        sums = self.zeros(num_rows, num_tiles)
+        with kernel.loop(0, matrix.num_blocks) as block:
+            starts = [
+                (tile + t) * matrix.tile_words + block * matrix.block_words
+                for t in range(num_tiles)
+            ]
+            blocks = [(row + r) * matrix.num_blocks + block for r in range(num_rows)]
+            dots = {place: PairDot(team) for place in sums}
+            with kernel.loop(0, BLOCK // 2, 2) as first:
+                for step in range(2):
+                    places = [at + SCALE_WORDS + (first + step) * (TILE // 2) for at in starts]
+                    if step == 0:
+                        for at in places:
+                            weight.prefetch(at + _PREFETCH_WORDS)
+                    codes = [weight.load(at, TILE // 2).view(I8).to(I16) for at in places]
+                    for (r, t), dot in dots.items():
+                        pair = self.pairs[blocks[r] * (BLOCK // 2) + first + step]
+                        dot.add(codes[t], pair.splat(LANES).view(I16))
+            scales = [team.widen(weight.load(at, SCALE_WORDS).view(I16), "f16") for at in starts]
+            for (r, t), total in sums.items():
+                scale = scales[t] * self.scales[blocks[r]]
+                total.set(team.fma(dots[r, t].total().to(F32), scale, total))
+        return sums

@@ -1,0 +1,1 @@
+"""Simple kernels for GPUs. They use shared memory and barriers, and no subgroup operation."""

@@ -1,0 +1,130 @@
+"""Traces a torch module into MLIR through iree-turbine, with a kernel for each fused op."""
+
+import functools
+import io
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.turbine import aot
+from iree.turbine.runtime.op_reg import CustomOp, def_library, impl_helper
+
+from sharkrun.export import ops
+from sharkrun.export.kernels.dispatch import TensorType
+from sharkrun.export.kernels.generate import ArgumentType, generate
+from sharkrun.export.packing import FLOATS
+from sharkrun.export.targets import Target
+from sharkrun.runtime.signature import PARAMETER_SCOPE
+
+DTYPES = FLOATS | {"i32": torch.int32}
+_ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
+_LIBRARY = def_library("sharkrun")
+
+# iree-turbine 3.9 calls `Class.isinstance(x)`, which later MLIR bindings dropped.
+for _name in (
+    *("IntegerType", "IndexType", "F16Type", "F32Type", "F64Type"),
+    *("RankedTensorType", "ShapedType", "OpResult", "BlockArgument"),
+):
+    _class = getattr(ir, _name)
+    _class.isinstance = staticmethod(lambda value, kind=_class: isinstance(value, kind))
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    forward: Any  # Takes the module and a list of tensors.
+    inputs: Sequence[TensorType]
+
+
+def trace(
+    module: torch.nn.Module, entry_points: Mapping[str, EntryPoint], target: Target, name: str
+) -> bytes:
+    """MLIR bytecode. The module's buffers become parameters, to be loaded by their names."""
+    for key, buffer in module.named_buffers():
+        aot.ExternalTensorTrait(external_scope=PARAMETER_SCOPE, external_name=key).set(buffer)
+    programs = aot.FxProgramsBuilder(module)
+    reset = ops.tracer.set(functools.partial(_call, target))
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            for entry_name, entry in entry_points.items():
+                _add_program(programs, entry_name, entry)
+            exported = aot.export(programs, module_name=name)
+    finally:
+        ops.tracer.reset(reset)
+    stream = io.BytesIO()
+    exported.mlir_module.write_bytecode(stream)
+    return stream.getvalue()
+
+
+def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
+    def forward(module: torch.nn.Module, tensors: list[torch.Tensor]) -> Any:
+        return entry.forward(module, tensors)
+
+    # torch would fix a dimension whose example size is 0 or 1.
+    examples = [
+        torch.empty([dim or 2 for dim in kind.shape], dtype=DTYPES[kind.element], device="meta")
+        for kind in entry.inputs
+    ]
+    dynamic = [
+        {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(kind.shape) if dim is None}
+        for kind in entry.inputs
+    ]
+    programs.export_program(
+        forward, name=name, args=(examples,), dynamic_shapes={"tensors": dynamic}, strict=False
+    )
+
+
+def _call(target: Target, op: ops.Op, arguments: Sequence[Any]) -> Any:
+    def kind(argument: Any) -> ArgumentType:
+        if not isinstance(argument, torch.Tensor):
+            return None if argument is None else int
+        shape = tuple(dim if isinstance(dim, int) else None for dim in argument.shape)
+        return TensorType(shape, _ELEMENTS[argument.dtype])
+
+    given = [argument for argument in arguments if argument is not None]
+    return _custom_op(op, tuple(map(kind, arguments)), target)(*given)
+
+
+@functools.cache
+def _custom_op(op: ops.Op, kinds: tuple[ArgumentType, ...], target: Target) -> Any:
+    """One torch operator, and so one compiled kernel, for all the layers that are alike."""
+    given = [kind for kind in kinds if kind]
+    parameters = [f"{'int' if kind is int else 'Tensor'} a{i}" for i, kind in enumerate(given)]
+    returns = "Tensor" if op.passes_on is None else "(Tensor, Tensor)"
+
+    class Fused(CustomOp):  # type: ignore[misc]
+        signature = f"{type(op).__name__}_@UNIQUE@({', '.join(parameters)}) -> {returns}"
+
+        def select(self, selection: Any) -> None:
+            tensors = iter([_declare(selection, i, kind) for i, kind in enumerate(given)])
+            arguments = [kind and next(tensors) for kind in kinds]
+            results = [(shape, DTYPES[element]) for shape, element in op.results(*arguments)]
+            if op.passes_on is not None:
+                results.append((arguments[op.passes_on].shape, arguments[op.passes_on].dtype))
+            for shape, dtype in results:
+                selection.return_new_tensor(list(shape), dtype)
+
+        def generate(self, selection: Any, builder: Any) -> None:
+            if self.name not in builder.symbol_table:
+                parsed = ir.Module.parse(generate(self.name, op, kinds, target), builder.context)
+                for part in list(parsed.body.operations):
+                    builder.module_body.append(part)
+                    builder.symbol_table.insert(part)
+            operands = [
+                builder.constant_index(description.v) if value is None else value
+                for value, description in zip(builder.arg_bindings, selection.arg_descs, strict=True)
+            ]
+            function = builder.symbol_table[self.name]
+            builder.yield_results(*impl_helper.call_function(function, *operands))
+
+    return CustomOp.register(Fused, library=_LIBRARY, register_impl=False)
+
+
+def _declare(selection: Any, index: int, kind: ArgumentType) -> Any:
+    if not isinstance(kind, TensorType):
+        return selection.attr_int(index).v
+    described = selection.arg_tensor(index)
+    described.specialize_dims(*(axis for axis, dim in enumerate(kind.shape) if dim is not None))
+    return described.t

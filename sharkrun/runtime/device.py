@@ -1,0 +1,109 @@
+"""The IREE runtime: a device, the arrays on it, and a module loaded onto it."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import iree.runtime as iree
+import numpy as np
+from numpy.typing import NDArray
+
+from sharkrun.errors import SharkrunError
+from sharkrun.runtime.signature import PARAMETER_SCOPE, WORKER_MEMORY
+
+DRIVERS = {
+    "cpu": ("local-task", "local-sync"),
+    "cuda": ("cuda",),
+    "hip": ("hip",),
+    "vulkan": ("vulkan",),
+}
+ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "i32": 4}
+_ELEMENT_TYPES = {
+    "f32": iree.HalElementType.FLOAT_32,
+    "f16": iree.HalElementType.FLOAT_16,
+    "bf16": iree.HalElementType.BFLOAT_16,
+    "i32": iree.HalElementType.INT_32,
+}
+_READABLE = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+
+
+class Device:
+    def __init__(self, uri: str, threads: int | None = None) -> None:
+        driver = uri.partition(":")[0]
+        self.is_cpu = driver in DRIVERS["cpu"]
+        iree.flags.parse_flags(
+            f"--task_worker_local_memory={WORKER_MEMORY}",
+            f"--task_topology_group_count={threads or 0}",
+        )
+        try:
+            # A driver of its own, since a cached one keeps the threads that it was made with.
+            self._driver = iree._binding.create_hal_driver(driver)  # type: ignore[attr-defined]
+            self.hal = self._driver.create_device_by_uri(uri)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise SharkrunError(f"cannot open device {uri!r}: {reason(error)}") from error
+        self._semaphore, self._time = self.hal.create_semaphore(0), 0
+
+    def allocate(self, shape: Sequence[int], element: str) -> iree.HalBufferView:
+        """Uninitialised. On a CPU it takes no memory until it is touched."""
+        size = math.prod(shape) * ELEMENT_BYTES[element]
+        buffer = self.hal.allocator.allocate_buffer(
+            iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, size
+        )
+        return iree.HalBufferView(buffer, list(shape), _ELEMENT_TYPES[element])
+
+    def upload(self, array: NDArray[Any], element: str = "i32") -> iree.HalBufferView:
+        view = self.hal.allocator.allocate_buffer_copy(
+            iree.MemoryType.DEVICE_LOCAL,
+            iree.BufferUsage.DEFAULT,
+            self.hal,
+            array,
+            _ELEMENT_TYPES[element],
+        )
+        assert isinstance(view, iree.HalBufferView)
+        return view
+
+    def download(self, view: iree.HalBufferView, dtype: Any) -> NDArray[Any]:
+        buffer = view.get_buffer()
+        if not self.is_cpu:  # `DeviceArray.to_host` fails on Vulkan, over pointer alignment.
+            usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
+            staging = self.hal.allocator.allocate_buffer(_READABLE, usage, buffer.byte_length())
+            self._time += 1
+            self.hal.queue_copy(buffer, staging, [], [(self._semaphore, self._time)])
+            self._semaphore.wait(self._time)
+            buffer = staging
+        return np.array(buffer.map().asarray(view.shape, np.dtype(dtype)))
+
+
+def reason(error: Exception) -> str:
+    """The gist of an IREE status, which comes with source locations and a stack."""
+    gist = re.search(r"[A-Z_]{5,}; ([^;\n]+)", str(error))
+    return gist[1] if gist else str(error).strip().partition("\n")[0]
+
+
+class Module:
+    """A VMFB and its parameters, loaded on a device."""
+
+    def __init__(self, device: Device, vmfb: bytes, parameters: iree.ParameterIndex) -> None:
+        instance = iree.VmInstance()
+        self._module = iree.VmModule.copy_buffer(instance, vmfb)
+        self._device = device
+        provider = parameters.create_provider(scope=PARAMETER_SCOPE)
+        imports = [
+            iree.create_io_parameters_module(instance, provider),
+            iree.create_hal_module(instance, device.hal),
+        ]
+        self._context = iree.VmContext(instance, [*imports, self._module])
+
+    def call(
+        self, name: str, arguments: Sequence[iree.HalBufferView], num_results: int
+    ) -> list[iree.HalBufferView]:
+        """Runs a function to its end, and gives its first results."""
+        function = self._module.lookup_function(name)
+        if function is None:
+            raise SharkrunError(f"the VMFB has no function {name!r}")
+        inputs, outputs = iree.VmVariantList(len(arguments)), iree.VmVariantList(len(arguments))
+        for argument in arguments:
+            inputs.push_ref(argument.ref)
+        self._context.invoke(function, inputs, outputs)
+        return [outputs.get_as_object(index, iree.HalBufferView) for index in range(num_results)]

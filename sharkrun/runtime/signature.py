@@ -1,0 +1,66 @@
+"""The arguments and results of `prefill` and `decode`, shared by the kernels and the runner.
+
+Both entry points take these i32 tensors, then the cache buffers. Float fields hold f32 bits.
+
+    tokens    [T]           all rows' tokens; -1 - p stands for the token in previous[p]
+    previous  [P', Picked]  an earlier call's `picked`
+    rows      [R, 2 + W]    see Row; the page table follows the two fields
+    picks     [P, Pick]     one for each position whose logits are wanted
+    edits     [E, Edit]     changes to single logits; a pick names a token at most once
+    masks     [M, V / 32]   one bit for each token, set where it is allowed
+
+They return `picked` [P, Picked], the f32 logits [P, V], then the same cache buffers.
+No dimension may be zero. Kernels clamp every index that they read from these tensors.
+"""
+
+from enum import IntEnum
+
+VERSION = 1
+ENTRY_POINTS = ("prefill", "decode")
+PARAMETER_SCOPE = "model"
+MAX_TOP = 20
+MAX_TOKENS = 16384  # In one call. Vulkan promises only 65,535 workgroups along an axis.
+WORKER_MEMORY = 8 << 20  # Bytes of scratch that the runtime gives each CPU thread.
+
+
+class Row(IntEnum):
+    OFFSET = 0  # Of the row's first token in `tokens`, ascending.
+    START = 1  # That token's position in its sequence.
+    PAGES = 2
+
+
+class Pick(IntEnum):
+    SOURCE = 0  # Index in `tokens`.
+    COLDNESS = 1  # f32: 1 / temperature, or 0 for the most likely token.
+    TOP_K = 2  # 0 for no limit.
+    TOP_P = 3  # f32
+    MIN_P = 4  # f32
+    KEY_LOW = 5
+    KEY_HIGH = 6
+    TARGET = 7  # A token to score in place of drawing one, or -1.
+    NUM_TOP = 8
+    FIRST_EDIT = 9
+    NUM_EDITS = 10
+    MASK = 11  # Index in `masks`, or -1.
+
+
+class Edit(IntEnum):
+    TOKEN = 0
+    PENALTY = 1  # f32: divides a positive logit and multiplies a negative one.
+    BIAS = 2  # f32: added afterwards.
+
+
+class Picked(IntEnum):
+    """Log-probabilities are the model's own: before edits, mask, temperature and filters."""
+
+    TOKEN = 0
+    LOGPROB = 1  # f32
+    TOP_TOKENS = 2
+    TOP_LOGPROBS = 2 + MAX_TOP  # f32
+
+
+PICKED_WIDTH = 2 + 2 * MAX_TOP
+
+
+def mask_width(vocab_size: int) -> int:
+    return -(-vocab_size // 32)

@@ -1,0 +1,153 @@
+"""Each op with inputs of awkward sizes. Outputs of the torch definition are the expected values."""
+
+import itertools
+from dataclasses import dataclass
+
+import torch
+
+from sharkrun.export import ops
+from sharkrun.export.packing import FLOATS, Matrix
+from sharkrun.runtime.signature import PICKED_WIDTH, Pick, mask_width
+
+
+@dataclass(frozen=True)
+class Case:
+    op: ops.Op
+    calls: list[tuple]  # Argument lists that differ only in their dynamic sizes and values.
+    dynamic: dict[int, int]  # For an argument's index, how many of its leading axes are dynamic.
+    tolerance: float = 2e-5
+
+
+def i32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def bits(number):
+    return int(torch.tensor(float(number)).view(torch.int32))
+
+
+def pick(source=0, temperature=0, top_p=1, min_p=0, target=-1, mask=-1, **integers):
+    fields = dict.fromkeys(Pick, 0) | {Pick[name.upper()]: n for name, n in integers.items()}
+    fields |= {Pick.SOURCE: source, Pick.TARGET: target, Pick.MASK: mask}
+    fields |= {Pick.TOP_P: bits(top_p), Pick.MIN_P: bits(min_p)}
+    fields[Pick.COLDNESS] = bits(1 / temperature if temperature else 0)
+    return [fields[field] for field in Pick]
+
+
+def packed(matrix):
+    weight = torch.randn(matrix.outputs * (1 + matrix.gated), matrix.inputs) / matrix.inputs**0.5
+    weight[0] = 0
+    return matrix.pack(weight)
+
+
+def projection(kind, outputs, inputs, gated=False, activation="silu", extras=""):
+    matrix = Matrix(outputs, inputs, kind, gated)
+    weight, width = packed(matrix), outputs * (1 + gated)
+    x, added, residual = torch.randn(77, inputs), torch.randn(77, width), torch.randn(77, outputs)
+    x[1] = 0
+    x[2, 0] = 8
+    norm = torch.randn(inputs) if "norm" in extras else None
+    bias = torch.randn(width) if "bias" in extras else None
+    calls = [
+        (
+            x[-rows:],
+            weight,
+            norm,
+            bias,
+            added[-rows:] if "added" in extras else None,
+            residual[-rows:] if "residual" in extras else None,
+        )
+        for rows in (77, 1, 2, 3, 4, 5, 7, 9, 15, 32, 33, 36, 37)
+    ]
+    op = ops.Project(matrix, 1e-5 if norm is not None else 0.0, activation)
+    return Case(op, calls, {0: 1, 4: 1, 5: 1}, 1e-3 if kind == "q8" else 2e-5)
+
+
+def embedding(kind):
+    matrix, previous = Matrix(37, 150, kind), torch.zeros(2, PICKED_WIDTH, dtype=torch.int32)
+    previous[:, 0] = i32([5, 35])
+    calls = [(i32(tokens), previous, packed(matrix)) for tokens in ([0, 36, -2, 16, -1, 15], [7])]
+    return Case(ops.Embed(matrix), calls, {0: 1, 1: 1}, 0)
+
+
+def paged(paging, spans, written):
+    """Rows for (start, length) spans on shuffled pages; a cache that is NaN where not written."""
+    counts = [-(-(start + length) // paging.page_size) for start, length in spans]
+    free = iter(torch.randperm(sum(counts) + 2).tolist())
+    cache = torch.full((sum(counts) + 2, paging.page_elements), torch.nan).to(FLOATS[paging.kind])
+    rows, offset = [], 0
+    for (start, length), count in zip(spans, counts, strict=True):
+        pages = [next(free) for _ in range(count)]
+        rows.append([offset, start, *pages, *[0] * (max(counts) - count)])
+        offset += length
+        seen = torch.arange(start + length * written)
+        slots = i32(pages)[seen // paging.page_size], seen % paging.page_size
+        for part in paging.split(cache, 1):
+            part[slots] = torch.randn(part[slots].shape).to(cache.dtype)
+    return cache, i32(rows), offset
+
+
+RAGGED = [(0, 19), (125, 6), (5, 1), (254, 4)]
+SINGLE = [(position, 1) for position in (0, 15, 16, 127, 128, 300)]
+
+
+def cache_ops(kind, num_heads, num_kv_heads, head_dim, page_size, window=0, decode=False):
+    paging = ops.Paging(2, num_kv_heads, head_dim, page_size, kind)
+    spans = SINGLE if decode else RAGGED
+    cache, rows, count = paged(paging, spans, written=False)
+    qkv = torch.randn(count, (num_heads + 2 * num_kv_heads) * head_dim)
+    qkv[0, -4:] = torch.tensor([1e6, -3e-6, 1 + 2**-11, 1 + 3 * 2**-8])
+    turn = torch.rand(301, head_dim // 2) * 7
+    call = qkv, cache, rows, 1, torch.cat([turn.cos(), turn.sin()], 1)
+    yield Case(ops.RotateAndStore(paging, num_heads, decode), [call], {0: 1, 1: 1, 2: 2})
+    cache, rows, count = paged(paging, spans, written=True)
+    call = torch.randn(count, num_heads * head_dim) * 3, cache, rows, 1
+    yield Case(ops.Attend(paging, num_heads, decode, window), [call], {0: 1, 1: 1, 2: 2})
+
+
+def selection(vocab):
+    settings = itertools.product((0, 0.6, 1.7), (0, 1, 5), (1, 0.7), (0, 0.2))
+    picks = [
+        pick(temperature=t, top_k=k, top_p=p, min_p=m, key_low=n * 7919, key_high=-n, num_top=n % 21)
+        for n, (t, k, p, m) in enumerate(settings)
+    ]
+    picks += [pick(target=target, num_top=20) for target in (0, vocab - 1)]
+    for temperature in (0, 1):
+        picks += [pick(temperature=temperature, mask=mask, key_low=mask) for mask in (0, 1)]
+        picks += [pick(temperature=temperature, first_edit=n, num_edits=2) for n in (0, 1)]
+        picks += [pick(temperature=temperature, mask=1, num_edits=3)]
+    logits = torch.randn(len(picks), vocab) * 3
+    logits[:6, [1, vocab - 1]] = 20
+    logits[-14:, 2] = 15
+    edits = i32([[2, bits(50), 0], [3, bits(1.5), bits(-2)], [vocab - 1, bits(1), bits(100)]])
+    masks = torch.zeros(2, mask_width(vocab), dtype=torch.int32)
+    masks[0, -1], masks[1] = 1 << (vocab - 1) % 32 - 1, 0x2AAAAAAA
+    return Case(ops.Select(), [(logits, i32(picks), edits, masks)], {0: 1, 1: 1, 2: 1, 3: 1})
+
+
+def make_cases():
+    torch.manual_seed(0)
+    cases = {
+        "project_q8_even": projection("q8", 320, 96, extras="norm"),
+        "project_q8_odd": projection("q8", 37, 75, extras="bias added residual"),
+        "project_q8_gated": projection("q8", 21, 48, True, extras="norm bias added"),
+        "project_bf16": projection("bf16", 131, 33, extras="norm residual"),
+        "project_f16_gated": projection("f16", 48, 7, True, "gelu_tanh", "residual"),
+        "project_f32": projection("f32", 1, 130, extras="norm bias"),
+        "take": Case(ops.Take(), [(torch.randn(9, 139), i32([pick(8), pick(0)]))], {0: 1, 1: 1}, 0),
+        "select_small": selection(13),
+        "select_large": selection(1031),
+    }
+    cases |= {f"embed_{kind}": embedding(kind) for kind in ("q8", "bf16", "f16", "f32")}
+    shapes = {
+        "f16": ("f16", 9, 3, 64, 16),
+        "bf16_window": ("bf16", 7, 1, 24, 12, 37),
+        "f32_decode": ("f32", 2, 2, 136, 32, 0, True),
+        "page_of_one": ("f16", 2, 1, 6, 1),
+    }
+    for name, shape in shapes.items():
+        cases[f"store_{name}"], cases[f"attend_{name}"] = cache_ops(*shape)
+    return cases
+
+
+CASES = make_cases()
