@@ -18,6 +18,7 @@ DRIVERS = {
     "hip": ("hip",),
     "vulkan": ("vulkan",),
 }
+IREE_ERRORS = (RuntimeError, ValueError, IndexError)  # What its bindings turn statuses into.
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "i32": 4}
 _ELEMENT_TYPES = {
     "f32": iree.HalElementType.FLOAT_32,
@@ -26,6 +27,14 @@ _ELEMENT_TYPES = {
     "i32": iree.HalElementType.INT_32,
 }
 _READABLE = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+
+
+class DeviceArray:
+    def __init__(self, view: iree.HalBufferView, device: "Device") -> None:
+        self.view, self._device = view, device
+
+    def __del__(self) -> None:
+        del self.view  # First: IREE crashes if a buffer is freed after its device.
 
 
 class Device:
@@ -40,19 +49,19 @@ class Device:
             # A driver of its own, since a cached one keeps the threads that it was made with.
             self._driver = iree._binding.create_hal_driver(driver)  # type: ignore[attr-defined]
             self.hal = self._driver.create_device_by_uri(uri)
-        except (RuntimeError, ValueError, IndexError) as error:
+        except IREE_ERRORS as error:
             raise SharkrunError(f"cannot open device {uri!r}: {reason(error)}") from error
         self._semaphore, self._time = self.hal.create_semaphore(0), 0
 
-    def allocate(self, shape: Sequence[int], element: str) -> iree.HalBufferView:
+    def allocate(self, shape: Sequence[int], element: str) -> DeviceArray:
         """Uninitialised. On a CPU it takes no memory until it is touched."""
         size = math.prod(shape) * ELEMENT_BYTES[element]
         buffer = self.hal.allocator.allocate_buffer(
             iree.MemoryType.DEVICE_LOCAL, iree.BufferUsage.DEFAULT, size
         )
-        return iree.HalBufferView(buffer, list(shape), _ELEMENT_TYPES[element])
+        return DeviceArray(iree.HalBufferView(buffer, list(shape), _ELEMENT_TYPES[element]), self)
 
-    def upload(self, array: NDArray[Any], element: str = "i32") -> iree.HalBufferView:
+    def upload(self, array: NDArray[Any], element: str = "i32") -> DeviceArray:
         view = self.hal.allocator.allocate_buffer_copy(
             iree.MemoryType.DEVICE_LOCAL,
             iree.BufferUsage.DEFAULT,
@@ -61,10 +70,10 @@ class Device:
             _ELEMENT_TYPES[element],
         )
         assert isinstance(view, iree.HalBufferView)
-        return view
+        return DeviceArray(view, self)
 
-    def download(self, view: iree.HalBufferView, dtype: Any) -> NDArray[Any]:
-        buffer = view.get_buffer()
+    def download(self, array: DeviceArray, dtype: Any) -> NDArray[Any]:
+        buffer = array.view.get_buffer()
         if not self.is_cpu:  # `DeviceArray.to_host` fails on Vulkan, over pointer alignment.
             usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
             staging = self.hal.allocator.allocate_buffer(_READABLE, usage, buffer.byte_length())
@@ -72,7 +81,7 @@ class Device:
             self.hal.queue_copy(buffer, staging, [], [(self._semaphore, self._time)])
             self._semaphore.wait(self._time)
             buffer = staging
-        return np.array(buffer.map().asarray(view.shape, np.dtype(dtype)))
+        return np.array(buffer.map().asarray(array.view.shape, np.dtype(dtype)))
 
 
 def reason(error: Exception) -> str:
@@ -95,15 +104,19 @@ class Module:
         ]
         self._context = iree.VmContext(instance, [*imports, self._module])
 
+    def __del__(self) -> None:
+        vars(self).pop("_context", None)  # First: it holds buffers of the device.
+
     def call(
-        self, name: str, arguments: Sequence[iree.HalBufferView], num_results: int
-    ) -> list[iree.HalBufferView]:
+        self, name: str, arguments: Sequence[DeviceArray], num_results: int
+    ) -> list[DeviceArray]:
         """Runs a function to its end, and gives its first results."""
         function = self._module.lookup_function(name)
         if function is None:
             raise SharkrunError(f"the VMFB has no function {name!r}")
         inputs, outputs = iree.VmVariantList(len(arguments)), iree.VmVariantList(len(arguments))
         for argument in arguments:
-            inputs.push_ref(argument.ref)
+            inputs.push_ref(argument.view.ref)
         self._context.invoke(function, inputs, outputs)
-        return [outputs.get_as_object(index, iree.HalBufferView) for index in range(num_results)]
+        views = (outputs.get_as_object(index, iree.HalBufferView) for index in range(num_results))
+        return [DeviceArray(view, self._device) for view in views]

@@ -15,6 +15,9 @@ class TensorType:
     shape: tuple[int | None, ...]  # None is a dynamic dimension.
     element: str
 
+    def __str__(self) -> str:
+        return "x".join([*(str(dim or "?") for dim in self.shape), self.element])
+
 
 @dataclass(frozen=True, eq=False)
 class _Tensor:
@@ -23,8 +26,8 @@ class _Tensor:
 
     @property
     def type(self) -> str:
-        dims = ("?" if isinstance(dim, Value) else str(dim) for dim in self.buffer.shape)
-        return f"tensor<{'x'.join(dims)}x{self.element}>"
+        dims = tuple(None if isinstance(dim, Value) else dim for dim in self.buffer.shape)
+        return f"tensor<{TensorType(dims, self.element)}>"
 
     @property
     def dynamic(self) -> str:

@@ -1,0 +1,3 @@
+from sharkrun.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,62 @@
+"""`sharkrun export`"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from sharkrun.cli import flags
+from sharkrun.cli.terminal import say
+from sharkrun.errors import SharkrunError
+from sharkrun.runtime.bundle import TOKENIZER, VMFB
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = flags.Parser("sharkrun export", "Compiles a model into a bundle.")
+    parser.add_argument("model", nargs="?", help="a Hugging Face id, a folder, or an older bundle")
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="default: model.vmfb, or the older bundle"
+    )
+    parser.add_export_flags()
+    parsed = parser.parse_args(arguments)
+    options = flags.export_options(parsed)
+    if options.model is None:
+        parser.error("name a model, here or in a recipe")
+    vmfb = parsed.output or Path(options.model if options.model.endswith(VMFB) else "model.vmfb")
+    if vmfb.suffix != VMFB:
+        raise SharkrunError(f"the output's name must end in {VMFB}, and {vmfb} does not")
+
+    start = time.monotonic()
+    try:
+        with _progress() as report:
+            from sharkrun.export.pipeline import export
+
+            manifest = export(options, vmfb, report)
+    except ModuleNotFoundError as error:
+        raise SharkrunError(f"export needs {error.name}: install the `export` extra") from error
+    size = sum(file.size for file in manifest.files.values())
+    seconds = time.monotonic() - start
+    say(f"Wrote {vmfb}: {manifest.weights}, {manifest.target}, {size >> 20} MiB, in {seconds:.0f} s")
+    if TOKENIZER not in manifest.files:
+        say("The checkpoint has no tokenizer.json, so this bundle takes only token ids")
+    return 0
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str, float], None]]:
+    """A bar on a terminal, and elsewhere a line for each stage."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, SpinnerColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), "{task.description:<30}", BarColumn(), TimeElapsedColumn()
+    console, is_plain = Console(stderr=True), not sys.stderr.isatty()
+    with Progress(*columns, console=console, transient=True, disable=is_plain) as progress:
+        task = progress.add_task("Loading the compiler", total=1)
+
+        def report(stage: str, done: float) -> None:
+            if is_plain and stage != progress.tasks[0].description:
+                say(stage)
+            progress.update(task, description=stage, completed=done)
+
+        yield report

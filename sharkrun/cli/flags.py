@@ -1,0 +1,113 @@
+"""The groups of flags that commands share."""
+
+import argparse
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, NoReturn
+
+from sharkrun.cli.models import cached_bundle
+from sharkrun.cli.terminal import complain
+from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError
+from sharkrun.export.options import KV, WEIGHTS, ExportOptions, read_recipe
+from sharkrun.requests import Sampling
+
+Flags = dict[str, tuple[Any, str, str]]  # A keyword's name: its type, placeholder and help.
+
+_EXPORT: Flags = {
+    "target": (str, "T", "auto (default), cpu[:NAME], cuda[:ARCH], hip[:ARCH] or vulkan[:ARCH]"),
+    "weights": (str, "|".join(WEIGHTS), "default: native, the checkpoint's own precision"),
+    "kv": (str, "|".join(KV), "precision of the KV cache (default: f16)"),
+    "page_size": (int, "N", "tokens in a page of the cache (default: 16)"),
+    "max_context": (int, "N", "longest sequence (default: the model's)"),
+    "recipe": (Path, "FILE", "a TOML file of these settings, which flags override"),
+}
+_ENGINE: Flags = {
+    "device": (str, "URI", "an IREE device, such as cuda://1 (default: the first that fits)"),
+    "threads": (int, "N", "CPU threads (default: one for each core)"),
+    "pages": (int, "N", "size of the KV cache pool (default: from free memory)"),
+    "memory_fraction": (float, "F", "the pool's share of free memory (default: 0.8, up to 4 GiB)"),
+    "token_budget": (int, "N", "most tokens in a step (default: 256)"),
+    "max_sequences": (int, "N", "most sequences running at once (default: 256)"),
+}
+_SAMPLING: Flags = {
+    "max_tokens": (int, "N", "default: until the answer or the context ends"),
+    "temperature": (float, "T", "0 is greedy (default: the model's, else 0)"),
+    "top_k": (int, "K", "draw from the K likeliest tokens"),
+    "top_p": (float, "P", "draw from the likeliest tokens that hold this much probability"),
+    "min_p": (float, "P", "drop tokens less than P times as likely as the likeliest"),
+    "seed": (int, "S", "makes the draws repeatable"),
+    "logprobs": (int, "K", "with --json: log-probabilities, and K alternatives for each token"),
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str, epilog: str = "") -> None:
+        super().__init__(
+            prog,
+            description=description,
+            epilog=epilog,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # An abbreviation would break when a flag is added.
+        )
+
+    def error(self, message: str) -> NoReturn:
+        complain(f"{message} (see `{self.prog} --help`)")
+        raise SystemExit(2)
+
+    def add_group(self, title: str, flags: Flags) -> Any:
+        group = self.add_argument_group(title)
+        for name, (kind, placeholder, text) in flags.items():
+            group.add_argument(flag(name), type=kind, metavar=placeholder, help=text)
+        return group
+
+    def add_export_flags(self) -> None:
+        self.add_group("export", _EXPORT)
+
+    def add_bundle_flags(self) -> None:
+        which = self.add_argument_group("model").add_mutually_exclusive_group()
+        which.add_argument("--vmfb", type=Path, metavar="FILE", help="a bundle")
+        which.add_argument("--model", help="a Hugging Face id or a folder, exported on first use")
+        self.add_export_flags()
+
+    def add_engine_flags(self) -> None:
+        self.add_bundle_flags()
+        self.add_group("engine", _ENGINE)
+
+    def add_sampling_flags(self) -> None:
+        add = self.add_group("sampling", _SAMPLING).add_argument
+        add("-n", type=int, metavar="N", help="choices for each prompt (default: 1)")
+        add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+        add("--ignore-eos", action="store_true", help="go on past the end of the answer")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _given(arguments: argparse.Namespace, names: Any) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def export_options(arguments: argparse.Namespace) -> ExportOptions:
+    options = ExportOptions(**_given(arguments, (each.name for each in fields(ExportOptions))))
+    return options.over(read_recipe(arguments.recipe)) if arguments.recipe else options
+
+
+def bundle_path(arguments: argparse.Namespace) -> Path:
+    if arguments.vmfb is not None:
+        if unused := _given(arguments, _EXPORT):
+            raise SharkrunError(f"{flag(min(unused))} is fixed at export: use it with --model")
+        return Path(arguments.vmfb)
+    options = export_options(arguments)
+    if options.model is None:
+        raise SharkrunError("name a bundle with --vmfb, or a model with --model")
+    return cached_bundle(options)
+
+
+def load_engine(arguments: argparse.Namespace) -> Engine:
+    return Engine.load(bundle_path(arguments), **_given(arguments, _ENGINE))
+
+
+def sampling(arguments: argparse.Namespace) -> Sampling:
+    return Sampling(**_given(arguments, (each.name for each in fields(Sampling))))

@@ -1,0 +1,59 @@
+"""`sharkrun inspect`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sharkrun.cli import flags
+from sharkrun.cli.terminal import write
+from sharkrun.errors import SharkrunError
+from sharkrun.runtime.bundle import SUFFIXES, TEMPLATE, Bundle, sibling
+from sharkrun.runtime.memory import page_bytes
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = flags.Parser("sharkrun inspect", "Describes a bundle.")
+    parser.add_argument("bundle", nargs="?", type=Path, help="the same as --vmfb")
+    parser.add_argument("--verify", action="store_true", help="check every file's hash")
+    parser.add_argument("--json", action="store_true", help="print the manifest")
+    parser.add_bundle_flags()
+    parsed = parser.parse_args(arguments)
+    parsed.vmfb = parsed.vmfb or parsed.bundle
+    bundle = Bundle(flags.bundle_path(parsed))
+    bundle.check_files()
+    if parsed.verify:
+        bundle.verify()
+    write(bundle.manifest.dumps() if parsed.json else _describe(bundle, parsed.verify))
+    return 0
+
+
+def _describe(bundle: Bundle, verified: bool) -> str:
+    manifest, runnable = bundle.manifest, "yes"
+    try:
+        bundle.check_version()
+        bundle.check_cpu()
+    except SharkrunError as error:
+        runnable = f"no: {error}"
+    rows = {
+        "model": f"{manifest.source} ({manifest.config.get('model_type')})",
+        "layers": sum(buffer.num_layers for buffer in manifest.cache),
+        "vocabulary": manifest.vocab_size,
+        "context": manifest.max_context,
+        "weights": manifest.weights,
+        "cache": f"{manifest.kv}, pages of {manifest.page_size} tokens "
+        f"({page_bytes(manifest) / 1024:g} KiB)",
+        "chat template": "yes" if TEMPLATE in manifest.files else "no",
+        "sampling": manifest.sampling or "greedy",
+        "target": manifest.target,
+        "IREE": manifest.iree_version,
+        "compatible": runnable,
+        "entry points": ", ".join(manifest.entry_points),
+        "bundle id": manifest.bundle_id,
+        "hashes": "all verified" if verified else "use --verify to check the weights",
+    }
+    lines = [f"{name:<15}{value}" for name, value in rows.items()]
+    lines += [
+        f"{manifest.files[suffix].size:>13,}  {sibling(bundle.path, suffix)}"
+        for suffix in SUFFIXES
+        if suffix in manifest.files
+    ]
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,83 @@
+"""The bundles that `--model` keeps in the user's cache folder."""
+
+import fcntl
+import hashlib
+import json
+import os
+import re
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import platformdirs
+
+import sharkrun.export
+from sharkrun.cli.terminal import say
+from sharkrun.errors import SharkrunError
+from sharkrun.export.options import DEFAULTS, ExportOptions
+from sharkrun.export.targets import parse_target
+from sharkrun.runtime.bundle import MANIFEST, VMFB, Bundle, sibling
+
+
+def cached_bundle(options: ExportOptions) -> Path:
+    """Exports on first use, in a process of its own, so that this one never loads torch."""
+    model = str(options.model)
+    options = options if model.endswith(VMFB) else options.over(DEFAULTS)
+    if options.target:
+        options = replace(options, target=str(parse_target(options.target)))
+    root = Path(os.environ.get("SHARKRUN_CACHE") or platformdirs.user_cache_dir("sharkrun"))
+    name = re.sub(r"[^\w.-]", "_", Path(model).resolve().name)[:60]
+    vmfb = root / "bundles" / f"{name}-{_fingerprint(options)}{VMFB}"
+    if _is_usable(vmfb):
+        return vmfb
+    vmfb.parent.mkdir(parents=True, exist_ok=True)
+    with (vmfb.parent / ".lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say("Waiting for another export to end")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _is_usable(vmfb):
+            _export(options, vmfb)
+    return vmfb
+
+
+def _fingerprint(options: ExportOptions) -> str:
+    """Changes with the options, with a local model's files, and with the code of export."""
+    model, given = Path(str(options.model)), options.given()
+    if model.exists():
+        files = sorted(model.iterdir()) if model.is_dir() else [sibling(model, MANIFEST)]
+        stats = {path.name: path.stat() for path in files if path.is_file()}
+        given["model"] = str(model.resolve())
+        given["files"] = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
+    digest = hashlib.sha256(json.dumps(given).encode())
+    for path in sorted(Path(sharkrun.export.__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def _is_usable(vmfb: Path) -> bool:
+    try:
+        bundle = Bundle(vmfb)
+        bundle.check_files()
+        bundle.check_version()
+    except SharkrunError:
+        return False
+    return True
+
+
+def _export(options: ExportOptions, vmfb: Path) -> None:
+    given = options.given()
+    model = given.pop("model")
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    command = [sys.executable, "-P", "-m", "sharkrun.export", f"-o{vmfb}", *flags, "--", model]
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as child:
+        try:
+            status = child.wait()
+        finally:
+            child.terminate()
+    if status < 0:
+        raise SharkrunError(f"the export was killed by signal {-status}: is memory short?")
+    if status:
+        raise SystemExit(status)  # It has said why.

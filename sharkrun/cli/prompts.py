@@ -1,0 +1,42 @@
+"""Prompt files: one prompt a line, or JSON Lines of requests."""
+
+import io
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from sharkrun.errors import SharkrunError
+from sharkrun.files import lines, open_binary, parse_object
+from sharkrun.requests import Request, Sampling
+
+# Where a request came from, and the call that reads it, which raises if the line is bad.
+Entry = tuple[str, Callable[[], Request]]
+
+
+def open_prompts(name: str) -> io.BufferedReader:
+    # Not `sys.stdin`, which Python cannot shut down while another thread waits on it.
+    return open_binary(Path(name)) if name != "-" else open(sys.stdin.fileno(), "rb", closefd=False)
+
+
+def read_prompts(
+    stream: io.BufferedReader, name: str, sampling: Sampling, raw: bool
+) -> Iterator[Entry]:
+    """A file is JSON Lines if it is named so, or its first line starts as an object does."""
+
+    def read(line: str, is_json: bool) -> Request:
+        if is_json:
+            return Request.from_json(parse_object(line, "the line"), sampling, raw)
+        return Request(line, sampling, raw)
+
+    label, count = "standard input" if name == "-" else name, 0
+    is_json = name.lower().endswith((".jsonl", ".ndjson", ".json"))
+    for number, line in enumerate(lines(stream, label), start=1):
+        if line.strip(" \t\n\x1a"):
+            if not count and not name.lower().endswith(".txt"):
+                is_json = is_json or bool(re.match(r'\s*\{\s*"', line))
+            count += 1
+            yield f"{label}, line {number}", partial(read, line.removesuffix("\n"), is_json)
+    if not count:
+        raise SharkrunError(f"{label} holds no prompts")

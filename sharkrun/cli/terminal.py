@@ -1,0 +1,29 @@
+"""Writing other people's text where a terminal might obey it."""
+
+import re
+import sys
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def inert(text: str) -> str:
+    """Spells control characters out, apart from tab and newline."""
+    return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def write(text: str) -> None:
+    """To standard output, at once. Files and pipes get the exact text, in UTF-8."""
+    if sys.stdout.isatty():
+        data = inert(text.replace("\r", "")).encode(sys.stdout.encoding, "replace")
+    else:
+        data = text.encode(errors="backslashreplace")
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+def say(message: str) -> None:
+    print(inert(" ".join(message.splitlines())), file=sys.stderr, flush=True)
+
+
+def complain(message: str) -> None:
+    say(f"sharkrun: error: {message}")

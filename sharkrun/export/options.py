@@ -1,0 +1,69 @@
+"""The choices that an export takes, from flags and from a recipe."""
+
+from __future__ import annotations
+
+import tomllib
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+from sharkrun.errors import SharkrunError, require, require_integer, require_known
+from sharkrun.export.targets import parse_target
+from sharkrun.files import read_text
+
+WEIGHTS = ("native", "f32", "q8")
+KV = ("f16", "bf16", "f32")
+MAX_PAGE_SIZE = 1024
+MAX_CONTEXT = 2**24  # Past it, f32 cannot tell positions apart.
+RECIPE_VERSION = 1
+_MAX_RECIPE_CHARACTERS = 1 << 16
+
+
+@dataclass(frozen=True)
+class ExportOptions:
+    """None is the default; when a bundle is rebuilt, it is what that bundle had."""
+
+    model: str | None = None
+    target: str | None = None
+    weights: str | None = None
+    kv: str | None = None
+    page_size: int | None = None
+    max_context: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("model", "target"):
+            value = getattr(self, name)
+            require(value is None or (isinstance(value, str) and value != ""), name, value, "a name")
+        for name, choices in (("weights", WEIGHTS), ("kv", KV)):
+            value = getattr(self, name)
+            require(value is None or value in choices, name, value, f"one of {', '.join(choices)}")
+        for name, limit in (("page_size", MAX_PAGE_SIZE), ("max_context", MAX_CONTEXT)):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name), 1, limit)
+        if self.target is not None:
+            parse_target(self.target)
+
+    def given(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def over(self, defaults: ExportOptions) -> ExportOptions:
+        return replace(defaults, **self.given())
+
+
+DEFAULTS = ExportOptions(target="auto", weights="native", kv="f16", page_size=16)
+
+
+def read_recipe(path: Path) -> ExportOptions:
+    """Keys may be spelt as the flags are. A model's folder is looked for beside the recipe."""
+    text = read_text(path, _MAX_RECIPE_CHARACTERS)
+    try:
+        data = {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()}
+        version = data.pop("version", RECIPE_VERSION)
+        require(version == RECIPE_VERSION, "version", version, str(RECIPE_VERSION))
+        require_known("key", data, ["version", *(each.name for each in fields(ExportOptions))])
+        options = ExportOptions(**data)
+    except (ValueError, RecursionError, SharkrunError) as error:
+        raise SharkrunError(f"{path}: {error}") from error
+    if options.model and (path.parent / options.model).exists():
+        return replace(options, model=str(path.parent / options.model))
+    return options

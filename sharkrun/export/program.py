@@ -1,0 +1,54 @@
+"""The two entry points of a VMFB, around any model. `runtime.signature` describes them."""
+
+from functools import partial
+
+from torch import Tensor
+
+from sharkrun.export import ops
+from sharkrun.export.kernels.dispatch import TensorType
+from sharkrun.export.layers import Step
+from sharkrun.export.models.llama import Llama
+from sharkrun.export.trace import EntryPoint
+from sharkrun.runtime.signature import ENTRY_POINTS, PICKED_WIDTH, Edit, Pick, mask_width
+
+
+def forward(model: Llama, tensors: list[Tensor], one_token_rows: bool) -> tuple[Tensor, ...]:
+    tokens, previous, rows, picks, edits, masks, *cache = tensors
+    step = Step(rows, cache, one_token_rows)
+    logits = model.head(ops.Take()(model(tokens, previous, step), picks))
+    return ops.Select()(logits, picks, edits, masks), logits, *step.cache
+
+
+def entry_points(model: Llama) -> dict[str, EntryPoint]:
+    inputs = list(_inputs(model).values())
+    return {
+        name: EntryPoint(partial(forward, one_token_rows=name == "decode"), inputs)
+        for name in ENTRY_POINTS
+    }
+
+
+def signatures(model: Llama) -> dict[str, dict[str, list[str]]]:
+    inputs = _inputs(model)
+    logits = TensorType((None, model.head.op.matrix.outputs), "f32")
+    results = {"picked": inputs["previous"], "logits": logits}
+    results |= {name: kind for name, kind in inputs.items() if name.startswith("cache")}
+    signature = {
+        side: [f"{name}: {kind}" for name, kind in kinds.items()]
+        for side, kinds in (("arguments", inputs), ("results", results))
+    }
+    return dict.fromkeys(ENTRY_POINTS, signature)
+
+
+def _inputs(model: Llama) -> dict[str, TensorType]:
+    shapes = {
+        "tokens": (None,),
+        "previous": (None, PICKED_WIDTH),
+        "rows": (None, None),
+        "picks": (None, len(Pick)),
+        "edits": (None, len(Edit)),
+        "masks": (None, mask_width(model.head.op.matrix.outputs)),
+    }
+    return {name: TensorType(shape, "i32") for name, shape in shapes.items()} | {
+        f"cache{index}": TensorType((None, paging.page_elements), paging.kind)
+        for index, paging in enumerate(model.attention.pagings)
+    }

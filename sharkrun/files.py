@@ -1,0 +1,78 @@
+"""Reading text files as people really save them."""
+
+import codecs
+import io
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sharkrun.errors import SharkrunError
+
+MAX_CHARACTERS = 16 << 20  # In a line, or in a settings file.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+def lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
+    """UTF-8, UTF-16 or UTF-32, with any line ending. Undecodable bytes become surrogates."""
+    head = stream.peek(4)[:4]
+    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8-sig")
+    if encoding == "utf-8-sig" and b"\0" in head[:2]:
+        encoding = "utf-16-le" if head[0] else "utf-16-be"
+    text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
+    try:
+        while line := text.readline(MAX_CHARACTERS + 1):
+            if len(line) > MAX_CHARACTERS:
+                raise SharkrunError(f"{name} has a line of over {MAX_CHARACTERS} characters")
+            yield line.removeprefix("\ufeff")  # Files joined with `cat` have marks inside.
+    except UnicodeError as error:
+        raise SharkrunError(f"{name} is not valid {encoding} text: save it as UTF-8") from error
+
+
+def is_unicode(text: str) -> bool:
+    """False for text with surrogates, which stand for bytes that could not be decoded."""
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def open_binary(path: Path) -> io.BufferedReader:
+    try:
+        return path.open("rb")
+    except OSError as error:
+        raise SharkrunError(f"cannot read {path}: {error.strerror}") from error
+
+
+def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
+    text = io.StringIO()
+    with open_binary(path) as stream:
+        for line in lines(stream, str(path)):
+            text.write(line)
+            if text.tell() > limit:
+                raise SharkrunError(f"{path} is longer than the limit of {limit} characters")
+    if not is_unicode(text.getvalue()):
+        raise SharkrunError(f"{path} is not valid UTF-8 text")
+    return text.getvalue()
+
+
+def parse_object(text: str, name: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise SharkrunError(f"{name} is nested too deeply") from None
+    except ValueError as error:
+        raise SharkrunError(f"{name} is not valid JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise SharkrunError(f"{name} must be a JSON object")
+    return value
+
+
+def read_object(path: Path) -> dict[str, Any]:
+    return parse_object(read_text(path), str(path))

@@ -1,0 +1,58 @@
+"""Lays a task out as the arrays of `signature`, and reads the answer back."""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sharkrun.runtime.selection import Selected, Selection
+from sharkrun.runtime.signature import Edit, Pick, Picked, Row, mask_width
+from sharkrun.scheduling import LlmTask
+
+Array = NDArray[np.int32]
+_PICK, _EDIT = struct.Struct("<ififfQiiiii"), struct.Struct("<iff")
+
+
+def pack(task: LlmTask, selections: Sequence[Selection], vocab_size: int) -> list[Array]:
+    """Tokens, rows, picks, edits and masks. `selections` follow the rows' logits in order."""
+    tokens: list[int] = []
+    sources: list[int] = []
+    width = Row.PAGES + max(len(row.pages) for row in task.rows)
+    rows = np.zeros((len(task.rows), width), np.int32)
+    for into, row in zip(rows, task.rows, strict=True):
+        into[: Row.PAGES + len(row.pages)] = (len(tokens), row.start_position, *row.pages)
+        tokens += row.tokens
+        sources += range(len(tokens) - row.num_logits, len(tokens))
+
+    picks: list[bytes] = []
+    edits: list[bytes] = []
+    masks: list[bytes] = []
+    for source, each in zip(sources, selections, strict=True):
+        coldness = min(1 / each.temperature, 1e30) if each.temperature else 0.0
+        draw = coldness, each.top_k, each.top_p, each.min_p, each.key
+        target = -1 if each.target is None else each.target
+        changes = len(edits), len(each.edits), -1 if each.mask is None else len(masks)
+        picks.append(_PICK.pack(source, *draw, target, each.num_top, *changes))
+        edits += [_EDIT.pack(token, *edit) for token, edit in each.edits.items()]
+        if each.mask is not None:
+            masks.append(each.mask.ljust(4 * mask_width(vocab_size), b"\0"))
+    tables = (picks, len(Pick)), (edits, len(Edit)), (masks, mask_width(vocab_size))
+    return [np.array(tokens, np.int32), rows, *(_table(*each) for each in tables)]
+
+
+def _table(records: list[bytes], width: int) -> Array:
+    """An empty table gets one row of zeros, which is harmless and unused."""
+    return np.frombuffer(b"".join(records) or bytes(4 * width), np.int32).reshape(-1, width)
+
+
+def unpack(picked: Array, selections: Sequence[Selection], vocab_size: int) -> list[Selected]:
+    results = []
+    rows = picked.tolist(), picked.view(np.float32).tolist()
+    for selection, integers, reals in zip(selections, *rows, strict=False):
+        top = [
+            (integers[Picked.TOP_TOKENS + rank], reals[Picked.TOP_LOGPROBS + rank])
+            for rank in range(min(selection.num_top, vocab_size))
+        ]
+        results.append(Selected(integers[Picked.TOKEN], reals[Picked.LOGPROB], top))
+    return results

@@ -1,0 +1,95 @@
+"""A bundle's description of itself. docs/bundles.md describes the format."""
+
+from __future__ import annotations
+
+import json
+import types
+import typing
+from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from sharkrun.errors import SharkrunError, require
+from sharkrun.files import read_object
+
+FORMAT = "sharkrun-bundle"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class FileRecord:
+    size: int
+    sha256: str
+
+
+@dataclass(frozen=True)
+class CacheBuffer:
+    """Its shape is [pages, page_elements]."""
+
+    first_layer: int
+    num_layers: int
+    device: int
+    page_elements: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    bundle_id: str
+    source: str
+    config: dict[str, Any]  # The checkpoint's config.json, whole.
+    vocab_size: int
+    max_context: int
+    stop_tokens: list[int]
+    special_tokens: dict[str, str]
+    sampling: dict[str, Any]
+    weights: str
+    kv: str
+    page_size: int
+    cache: list[CacheBuffer]
+    target: str
+    cpu_architecture: str | None
+    cpu_features: list[str]
+    iree_version: str
+    signature_version: int
+    entry_points: dict[str, dict[str, list[str]]]
+    files: dict[str, FileRecord]  # By suffix.
+
+    def dumps(self) -> str:
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+
+    @staticmethod
+    def read(path: Path) -> Manifest:
+        data = read_object(path)
+        if data.get("format") != FORMAT:
+            raise SharkrunError(f"{path} is not a sharkrun manifest")
+        if data.get("version") != VERSION:
+            raise SharkrunError(
+                f"{path} has format version {data.get('version')!r}, and this sharkrun reads "
+                f"version {VERSION}: upgrade sharkrun"
+            )
+        try:
+            manifest: Manifest = _convert(data, Manifest, "the manifest")
+            sizes = [manifest.vocab_size, manifest.max_context, manifest.page_size]
+            sizes += [len(manifest.cache), *(buffer.page_elements for buffer in manifest.cache)]
+            require(min(sizes) > 0, "each size", min(sizes), "positive")
+            require(manifest.kv in ("f16", "bf16", "f32"), "kv", manifest.kv, "f16, bf16 or f32")
+        except SharkrunError as error:
+            raise SharkrunError(f"{path} is damaged: {error}") from error
+        return manifest
+
+
+def _convert(value: Any, kind: Any, name: str) -> Any:
+    """Builds `kind` from JSON, checking every type on the way."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Any:
+        return value
+    if origin is types.UnionType:
+        return None if value is None else _convert(value, inner[0], name)
+    shape = dict if is_dataclass(kind) else origin or kind
+    require(type(value) is shape, name, value, f"of type {shape.__name__}")
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = typing.get_type_hints(kind)
+        return kind(*(_convert(value.get(f.name), hints[f.name], f.name) for f in fields(kind)))
+    if origin is dict:
+        return {key: _convert(each, inner[1], name) for key, each in value.items()}
+    return [_convert(each, inner[0], name) for each in value] if origin is list else value

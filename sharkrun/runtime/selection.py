@@ -1,0 +1,34 @@
+"""What to do with one position's logits, and what came of it."""
+
+import hashlib
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sharkrun.requests import TopLogprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Selection:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    key: int = 0  # 64 bits, from `draw_key`.
+    num_top: int = 0
+    target: int | None = None  # A token to score, in place of drawing one.
+    edits: Mapping[int, tuple[float, float]] = field(default_factory=dict)  # (penalty, bias)
+    mask: bytes | None = None  # A bit for each token, least significant first.
+
+
+class Selected(NamedTuple):
+    token: int
+    logprob: float
+    top: TopLogprobs
+
+
+def draw_key(seed: int, choice: int, position: int) -> int:
+    """Depends on nothing else, so that batching and preemption cannot change a draw."""
+    message = struct.pack("<3Q", seed % 2**64, choice, position)
+    return int.from_bytes(hashlib.blake2b(message, digest_size=8).digest(), "little")

@@ -1,0 +1,70 @@
+"""Text from tokens as they arrive, never giving out anything that might have to be taken back."""
+
+from collections.abc import Callable, Sequence
+
+_UNFINISHED = "\ufffd"
+_MAX_CONTEXT = 8
+
+
+class Detokenizer:
+    """A token's text depends on its neighbours: it may owe a space, or hold part of a character.
+
+    So new tokens are decoded after a few settled ones, whose own text is then cut off.
+    """
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], prompt: Sequence[int]) -> None:
+        self._decode = decode
+        self._context: list[int] = []
+        self._context_text = ""
+        self._pending: list[int] = []
+        self._num_given = 0  # Characters of the pending tokens' text.
+        self._settle(list(prompt[-_MAX_CONTEXT:]))
+
+    def add(self, token: int) -> str:
+        self._pending.append(token)
+        text = self._pending_text()
+        certain = text.rstrip(_UNFINISHED)
+        new, self._num_given = certain[self._num_given :], max(len(certain), self._num_given)
+        if certain == text:
+            self._settle(self._context + self._pending)
+        return new
+
+    def flush(self) -> str:
+        return self._pending_text()[self._num_given :] if self._pending else ""
+
+    def _pending_text(self) -> str:
+        text = self._decode(self._context + self._pending)
+        if text.startswith(self._context_text):
+            return text[len(self._context_text) :]
+        return self._decode(self._pending)  # A broken byte sequence has spoilt the context.
+
+    def _settle(self, tokens: list[int]) -> None:
+        """Keeps the shortest tail that is some text, in whole characters; else the last context."""
+        self._pending, self._num_given = [], 0
+        for length in range(1, min(len(tokens), _MAX_CONTEXT) + 1):
+            text = self._decode(tokens[-length:])
+            if text and _UNFINISHED not in text:
+                self._context, self._context_text = tokens[-length:], text
+                return
+
+
+class StopStrings:
+    """Holds back text that might be the start of a stop string, and cuts at the first one."""
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self._stops, self._held = stops, ""
+        self.found = False
+
+    def add(self, text: str, is_last: bool) -> str:
+        text = self._held + text
+        # The stop that ends first wins, so the result does not depend on how text was split.
+        hits = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        if hits:
+            self.found = True
+            return text[: min(hits)[1]]
+        cut = len(text)
+        if not is_last:
+            unsure = (at for at in range(cut) if any(s.startswith(text[at:]) for s in self._stops))
+            cut = next(unsure, cut)
+        self._held = text[cut:]
+        return text[:cut]
