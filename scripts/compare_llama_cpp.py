@@ -100,7 +100,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
     bench, threads = build_peer(), arguments.threads
-    files = {m: (convert(m), cached_bundle(ExportOptions(m, weights="q8"))) for m in arguments.models}
+    files = {
+        m: (convert(m), cached_bundle(ExportOptions(m, weights="q8"))) for m in arguments.models
+    }
 
     print(f"Tokens a second on {threads} threads: median (range) of {arguments.rounds} rounds\n")
     print("| Model | Work | sharkrun | llama.cpp | Ratio |\n|---|---|---|---|---|")
@@ -113,7 +115,9 @@ def main() -> None:
             ours, *peers = zip(*([each[index] for each in one] for one in rounds), strict=True)
             peer = max(peers, key=statistics.median)  # With or without flash attention.
             ratio = statistics.median(ours) / statistics.median(peer)
-            print(f"| {Path(model).name} | {work} | {spread(ours)} | {spread(peer)} | {ratio:.2f} |")
+            print(
+                f"| {Path(model).name} | {work} | {spread(ours)} | {spread(peer)} | {ratio:.2f} |"
+            )
 
 
 if __name__ == "__main__":

@@ -21,13 +21,12 @@ from sharkrun.errors import SharkrunError, require_integer, require_number
 from sharkrun.generation import Generation
 from sharkrun.requests import Prompt, Request, Result, Sampling
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, Bundle
+from sharkrun.runtime.device import MAX_THREADS
 from sharkrun.runtime.runner import LocalRunner
 from sharkrun.runtime.signature import MAX_TOKENS
 from sharkrun.scheduling import LlmRequest, Scheduler
 from sharkrun.stream import Stream
 from sharkrun.text.tokenizer import Tokenizer
-
-MAX_THREADS = 256  # IREE's limit.
 
 
 class Engine:

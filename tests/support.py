@@ -1,11 +1,20 @@
 """What several test folders share."""
 
+import functools
+import json
 import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
+import tokenizers
 
 from sharkrun.errors import SharkrunError
+from sharkrun.export.options import ExportOptions
 from sharkrun.runtime.device import Device
 
 ROOT = Path(__file__).parent.parent
@@ -22,3 +31,98 @@ def vulkan_device():
         return Device("vulkan")
     except SharkrunError as error:
         return needs(False, f"a Vulkan device ({error})")
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_SCRATCH = tempfile.TemporaryDirectory(prefix="sharkrun-tests-")
+TINY = {
+    "vocab_size": 301,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 400,
+    "attention_bias": True,
+    "mlp_bias": True,
+}
+
+
+def scratch():
+    return Path(tempfile.mkdtemp(dir=_SCRATCH.name))
+
+
+def save_tiny(folder, **changes):
+    """A random Llama of awkward sizes, saved by transformers, with a tokenizer of bytes."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**TINY | changes)).eval()
+    for name, parameter in model.named_parameters():
+        parameter.data = torch.randn_like(parameter) * 0.15 + ("norm" in name)
+    model.generation_config.eos_token_id = [2, 5]
+    model.save_pretrained(folder, max_shard_size="200KB")
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocabulary = {char: number for number, char in enumerate(alphabet)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": alphabet[7]}))
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}[{{m.content}}]{% endfor %}"
+    )
+    return model
+
+
+@functools.cache
+def tiny_checkpoint():
+    folder = scratch()
+    return folder, save_tiny(folder)
+
+
+@functools.cache
+def exported(model=None, **options):
+    """Shared between tests, so copy it before changing it."""
+    from sharkrun.export.pipeline import export
+
+    vmfb = scratch() / "model.vmfb"
+    export(ExportOptions(model or str(tiny_checkpoint()[0]), **options), vmfb)
+    return vmfb
+
+
+def tiny_bundle():
+    return exported(weights="f32", kv="f32")
+
+
+def copy_bundle(vmfb, destination):
+    for path in vmfb.parent.iterdir():
+        shutil.copy(path, destination.with_name(path.name.replace("model", destination.stem)))
+    return destination
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def random_prompts(lengths, vocab_size=256):
+    return [random.Random(length).choices(range(vocab_size), k=length) for length in lengths]
+
+
+def reference_logprobs(model, prompt, new):
+    """From transformers: a row for each of the new tokens."""
+    import torch
+
+    with torch.no_grad():
+        logits = model(torch.tensor([[*prompt, *new[:-1]]]), logits_to_keep=len(new)).logits
+    return logits[0].log_softmax(-1)
+
+
+def command(*arguments):
+    return [str(Path(sys.executable).with_name("sharkrun")), *map(str, arguments)]
+
+
+def sharkrun(*arguments, **options):
+    return subprocess.run(command(*arguments), capture_output=True, text=True, **options)

@@ -37,7 +37,9 @@ def run(arguments: Sequence[str]) -> int:
         raise SharkrunError(f"export needs {error.name}: install the `export` extra") from error
     size = sum(file.size for file in manifest.files.values())
     seconds = time.monotonic() - start
-    say(f"Wrote {vmfb}: {manifest.weights}, {manifest.target}, {size >> 20} MiB, in {seconds:.0f} s")
+    say(
+        f"Wrote {vmfb}: {manifest.weights}, {manifest.target}, {size >> 20} MiB, in {seconds:.0f} s"
+    )
     if TOKENIZER not in manifest.files:
         say("The checkpoint has no tokenizer.json, so this bundle takes only token ids")
     return 0

@@ -37,7 +37,9 @@ def run(arguments: Sequence[str]) -> int:
     ]
     if parsed.prompts is not None:
         stream = open_prompts(parsed.prompts)
-        entries = itertools.chain(entries, read_prompts(stream, parsed.prompts, sampling, parsed.raw))
+        entries = itertools.chain(
+            entries, read_prompts(stream, parsed.prompts, sampling, parsed.raw)
+        )
 
     status = 0
     with flags.load_engine(parsed) as engine:

@@ -7,7 +7,7 @@ from sharkrun.cli import flags
 from sharkrun.cli.terminal import write
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.bundle import SUFFIXES, TEMPLATE, Bundle, sibling
-from sharkrun.runtime.memory import page_bytes
+from sharkrun.runtime.pool import page_bytes
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -14,7 +14,12 @@ from sharkrun.files import read_object, read_text
 from sharkrun.requests import Sampling
 
 _SETTINGS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
-_TEXT = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
+_TEXT = [
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+]
 _KINDS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 _MAX_TOKENIZER_BYTES = 256 << 20
 
@@ -64,7 +69,9 @@ class Checkpoint:
         if not path.is_file():
             return None
         size = path.stat().st_size
-        require(size <= _MAX_TOKENIZER_BYTES, str(path), size, f"under {_MAX_TOKENIZER_BYTES} bytes")
+        require(
+            size <= _MAX_TOKENIZER_BYTES, str(path), size, f"under {_MAX_TOKENIZER_BYTES} bytes"
+        )
         return read_text(path, _MAX_TOKENIZER_BYTES)
 
     def chat_template(self) -> str | None:

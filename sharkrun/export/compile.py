@@ -10,6 +10,10 @@ from sharkrun.export.targets import Target
 
 _FLAGS = [
     "--iree-input-type=torch",
+    # Kernels declare that each tensor starts at offset 0 of its binding. With this on, IREE merges
+    # bindings and adds offsets, which the GPU backends then cannot apply.
+    "--iree-scheduling-optimize-bindings=false",
+    "--iree-stream-resource-min-offset-alignment=256",  # The most that Vulkan may ask for.
     "--iree-opt-const-eval=false",
     "--iree-llvmcpu-reassociate-fp-reductions=false",
     "--iree-vm-bytecode-module-strip-source-map",

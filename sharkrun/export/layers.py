@@ -36,7 +36,7 @@ class Source:
 
 @dataclass
 class Step:
-    """What every layer of one call shares. Layers replace the cache buffers as they pass them on."""
+    """What every layer of one call shares. Layers replace cache buffers as they pass them on."""
 
     rows: Tensor
     cache: list[Tensor]
@@ -48,7 +48,9 @@ class Weighted(nn.Module):
         super().__init__()
         self.sources: dict[str, Source] = {}
 
-    def declare(self, name: str, shape: tuple[int, ...], dtype: torch.dtype, source: Source) -> None:
+    def declare(
+        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, source: Source
+    ) -> None:
         self.register_buffer(name, torch.empty(shape, dtype=dtype, device="meta"))
         self.sources[name] = source
 
@@ -62,7 +64,7 @@ def sources(model: nn.Module) -> Iterator[tuple[str, Tensor, Source]]:
 
 
 class Projection(Weighted):
-    """One product for several of the checkpoint's linear layers, given by name with their widths."""
+    """One product for several of the checkpoint's linear layers, given as names and widths."""
 
     weight: Tensor
 
@@ -95,12 +97,10 @@ class Projection(Weighted):
         self, x: Tensor, residual: Tensor | None = None, added: Tensor | None = None
     ) -> Tensor:
         norm, bias = getattr(self, "norm", None), getattr(self, "bias", None)
-        y: Tensor = self.op(x, self.weight, norm, bias, added, residual)
-        return y
+        return self.op(x, self.weight, norm, bias, added, residual)
 
     def look_up(self, tokens: Tensor, previous: Tensor) -> Tensor:
-        x: Tensor = ops.Embed(self.op.matrix)(tokens, previous, self.weight)
-        return x
+        return ops.Embed(self.op.matrix)(tokens, previous, self.weight)
 
 
 class Attention(Weighted):
@@ -127,6 +127,5 @@ class Attention(Weighted):
         index, layer = divmod(layer, self.per_buffer)
         shape = self.pagings[index], self.num_heads, step.one_token_rows
         q, cache = ops.RotateAndStore(*shape)(qkv, step.cache[index], step.rows, layer, self.angles)
-        out: Tensor
         out, step.cache[index] = ops.Attend(*shape, window)(q, cache, step.rows, layer)
         return out

@@ -33,7 +33,9 @@ class ExportOptions:
     def __post_init__(self) -> None:
         for name in ("model", "target"):
             value = getattr(self, name)
-            require(value is None or (isinstance(value, str) and value != ""), name, value, "a name")
+            require(
+                value is None or (isinstance(value, str) and value != ""), name, value, "a name"
+            )
         for name, choices in (("weights", WEIGHTS), ("kv", KV)):
             value = getattr(self, name)
             require(value is None or value in choices, name, value, f"one of {', '.join(choices)}")

@@ -45,7 +45,7 @@ def from_checkpoint(model: str, options: ExportOptions) -> Origin:
     Tokenizer(definition, None, special, 0)  # Refuses a broken one now, and not at the first run.
     if definition and "eos_token" in special:
         eos = tokenizers.Tokenizer.from_str(definition).token_to_id(special["eos_token"])
-        stop_tokens |= {eos} - {None}
+        stop_tokens.update([] if eos is None else [eos])
 
     def find(key: str, size: int, source: Source) -> Callable[[], memoryview]:
         for name, shape in source.parts.items():

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from sharkrun.errors import SharkrunError
+
 TILE = 16
 BLOCK = 32
 SCALE_WORDS = TILE // 2
@@ -75,6 +77,8 @@ class Matrix:
             return tiles.transpose(1, 2).to(FLOATS[self.kind]).flatten(1).contiguous()
         blocks = tiles.float().unflatten(2, (-1, BLOCK))  # [tile, column, block, input]
         scales = (blocks.abs().amax(-1) / 127).half()
+        if scales.isinf().any():
+            raise SharkrunError("a weight is too large for q8's f16 scales: use --weights native")
         codes = (blocks / scales[..., None]).nan_to_num(0).round().clamp(-127, 127).to(torch.int8)
         codes = codes.unflatten(3, (-1, 2)).permute(0, 2, 3, 1, 4).flatten(2)
         scales = scales.transpose(1, 2).flatten().view(torch.int8).view(*codes.shape[:2], -1)

@@ -61,7 +61,9 @@ def _settle(origin: Origin, target: Target) -> Build:
 
 def _write_weights(path: Path, model: Llama, origin: Origin, report: Report) -> None:
     def maker(key: str, size: int, source: Source) -> Callable[[], memoryview]:
-        return origin.find(key, size, source) if source.parts else lambda: as_bytes(source.convert())
+        return (
+            origin.find(key, size, source) if source.parts else lambda: as_bytes(source.convert())
+        )
 
     sizes = {bundle.ID_KEY: len(origin.bundle_id)}
     makers = {bundle.ID_KEY: lambda: memoryview(origin.bundle_id.encode())}

@@ -19,9 +19,7 @@ class InstructionSet:
     pair_dot_accumulates: bool = False
 
 
-_AVX2 = InstructionSet(
-    "x86_64", ("avx2", "fma", "f16c"), 8, 16, pair_dot="llvm.x86.avx2.pmadd.wd"
-)
+_AVX2 = InstructionSet("x86_64", ("avx2", "fma", "f16c"), 8, 16, pair_dot="llvm.x86.avx2.pmadd.wd")
 _AVX512 = InstructionSet(
     "x86_64",
     (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),

@@ -77,7 +77,7 @@ def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
 
 
 def _call(target: Target, op: ops.Op, arguments: Sequence[Any]) -> Any:
-    def kind(argument: Any) -> ArgumentType:
+    def kind(argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
             return None if argument is None else int
         shape = tuple(dim if isinstance(dim, int) else None for dim in argument.shape)
@@ -99,7 +99,7 @@ def _custom_op(op: ops.Op, kinds: tuple[ArgumentType, ...], target: Target) -> A
 
         def select(self, selection: Any) -> None:
             tensors = iter([_declare(selection, i, kind) for i, kind in enumerate(given)])
-            arguments = [kind and next(tensors) for kind in kinds]
+            arguments: list[Any] = [kind and next(tensors) for kind in kinds]
             results = [(shape, DTYPES[element]) for shape, element in op.results(*arguments)]
             if op.passes_on is not None:
                 results.append((arguments[op.passes_on].shape, arguments[op.passes_on].dtype))
@@ -114,7 +114,9 @@ def _custom_op(op: ops.Op, kinds: tuple[ArgumentType, ...], target: Target) -> A
                     builder.symbol_table.insert(part)
             operands = [
                 builder.constant_index(description.v) if value is None else value
-                for value, description in zip(builder.arg_bindings, selection.arg_descs, strict=True)
+                for value, description in zip(
+                    builder.arg_bindings, selection.arg_descs, strict=True
+                )
             ]
             function = builder.symbol_table[self.name]
             builder.yield_results(*impl_helper.call_function(function, *operands))

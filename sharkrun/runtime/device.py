@@ -10,8 +10,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharkrun.errors import SharkrunError
+from sharkrun.runtime import host
 from sharkrun.runtime.signature import PARAMETER_SCOPE, WORKER_MEMORY
 
+MAX_THREADS = 256  # IREE's limit.
 DRIVERS = {
     "cpu": ("local-task", "local-sync"),
     "cuda": ("cuda",),
@@ -43,15 +45,21 @@ class Device:
         self.is_cpu = driver in DRIVERS["cpu"]
         iree.flags.parse_flags(
             f"--task_worker_local_memory={WORKER_MEMORY}",
-            f"--task_topology_group_count={threads or 0}",
+            f"--task_topology_group_count={threads or min(host.num_cores(), MAX_THREADS)}",
         )
         try:
             # A driver of its own, since a cached one keeps the threads that it was made with.
-            self._driver = iree._binding.create_hal_driver(driver)  # type: ignore[attr-defined]
-            self.hal = self._driver.create_device_by_uri(uri)
+            made = iree._binding.create_hal_driver(driver)
+            hal = made.create_device_by_uri(uri)
         except IREE_ERRORS as error:
             raise SharkrunError(f"cannot open device {uri!r}: {reason(error)}") from error
-        self._semaphore, self._time = self.hal.create_semaphore(0), 0
+        # IREE crashes unless these are freed from last to first, which is how a tuple does it.
+        self._handles = made, hal, hal.create_semaphore(0)
+        self._time = 0
+
+    @property
+    def hal(self) -> iree.HalDevice:
+        return self._handles[1]
 
     def allocate(self, shape: Sequence[int], element: str) -> DeviceArray:
         """Uninitialised. On a CPU it takes no memory until it is touched."""
@@ -77,9 +85,9 @@ class Device:
         if not self.is_cpu:  # `DeviceArray.to_host` fails on Vulkan, over pointer alignment.
             usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
             staging = self.hal.allocator.allocate_buffer(_READABLE, usage, buffer.byte_length())
-            self._time += 1
-            self.hal.queue_copy(buffer, staging, [], [(self._semaphore, self._time)])
-            self._semaphore.wait(self._time)
+            semaphore, self._time = self._handles[2], self._time + 1
+            self.hal.queue_copy(buffer, staging, [], [(semaphore, self._time)])
+            semaphore.wait(self._time)
             buffer = staging
         return np.array(buffer.map().asarray(array.view.shape, np.dtype(dtype)))
 

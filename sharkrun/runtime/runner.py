@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import batch, memory
+from sharkrun.runtime import batch, host, pool
 from sharkrun.runtime.bundle import VMFB, Bundle
 from sharkrun.runtime.device import DRIVERS, IREE_ERRORS, Device, Module, reason
 from sharkrun.runtime.selection import Selected, Selection
@@ -28,7 +28,7 @@ class LocalRunner:
         manifest = self._manifest = bundle.manifest
         vmfb, weights = bundle.read(VMFB), bundle.weights()
         self._device = Device(_device_uri(bundle, device), threads)
-        self.num_pages = memory.count_pages(manifest, pages, memory_fraction, memory.free_memory())
+        self.num_pages = pool.count_pages(manifest, pages, memory_fraction, host.free_memory())
         try:
             self._module = Module(self._device, vmfb, weights)
         except IREE_ERRORS as error:

@@ -66,7 +66,9 @@ class Tokenizer:
         if not is_unicode(text):
             raise SharkrunError("the prompt is not valid UTF-8 text")
         # The batch form releases the interpreter lock, so a long prompt stalls no other stream.
-        (encoding,) = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        (encoding,) = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
         ids = list(encoding.ids)
         bos = self._tokenizer.token_to_id(self._special_tokens.get("bos_token", ""))
         return ids[1:] if add_special_tokens and ids[:2] == [bos, bos] else ids

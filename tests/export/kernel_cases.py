@@ -108,7 +108,9 @@ def cache_ops(kind, num_heads, num_kv_heads, head_dim, page_size, window=0, deco
 def selection(vocab):
     settings = itertools.product((0, 0.6, 1.7), (0, 1, 5), (1, 0.7), (0, 0.2))
     picks = [
-        pick(temperature=t, top_k=k, top_p=p, min_p=m, key_low=n * 7919, key_high=-n, num_top=n % 21)
+        pick(
+            temperature=t, top_k=k, top_p=p, min_p=m, key_low=n * 7919, key_high=-n, num_top=n % 21
+        )
         for n, (t, k, p, m) in enumerate(settings)
     ]
     picks += [pick(target=target, num_top=20) for target in (0, vocab - 1)]

@@ -53,7 +53,20 @@ def raw(tensor):
 
 
 @functools.cache
+def _attempt(target):
+    try:
+        return _runner(target)
+    except Exception as error:  # Kept, or every test would spend as long failing again.
+        return error
+
+
 def runner(target):
+    if isinstance(found := _attempt(target), Exception):
+        raise found
+    return found
+
+
+def _runner(target):
     """A function of a case's name, its arguments, and tensors shaped like its results."""
     family, _, variant = target.partition(":")
     if family == "cpu" and variant not in runnable_instruction_sets():

@@ -104,7 +104,7 @@ class Kernel(Builder):
         seen_as = I16 if element in ("f16", "bf16") else Type(element)
         name, memref = self.fresh(INDEX).name, f"memref<?x{seen_as}>"
         body, self.lines = self.lines, self._prologue
-        size = math.prod(shape, start=self.constant(1, INDEX))  # type: ignore[call-overload]
+        size = math.prod(shape, start=self.constant(1, INDEX))
         binding = f"{name}_binding[{self.constant(0, INDEX)}] : !stream.binding"
         self.lines.append(f"{name} = stream.binding.subspan {binding} -> {memref}{{{size}}}")
         self.lines = body

@@ -65,7 +65,10 @@ class _Heads:
         step = self.abreast * LANES
         with kernel.loop(span, stop, step) as position:
             runs = [
-                [self.place.keys(self.kv_head, position + at) for at in range(t, t + LANES, self.run)]
+                [
+                    self.place.keys(self.kv_head, position + at)
+                    for at in range(t, t + LANES, self.run)
+                ]
                 for t in range(0, step, LANES)
             ]
             values = [self.place.values(self.kv_head, position + t * LANES) for t in tiles]
@@ -76,7 +79,9 @@ class _Heads:
                     parts = [cache.load(at + d * paging.page_size, self.run) for at in runs[t]]
                     keys = team.widen(concatenate(parts), paging.kind)
                     for h in heads:
-                        dots[h, t].set(team.fma(keys, q[base + h * paging.head_dim + d], dots[h, t]))
+                        dots[h, t].set(
+                            team.fma(keys, q[base + h * paging.head_dim + d], dots[h, t])
+                        )
             for (h, t), dot in dots.items():
                 index = team.lane + (position + t * LANES)
                 score = ((index >= low) & (index < stop)).where(dot * paging.head_dim**-0.5, LOWEST)

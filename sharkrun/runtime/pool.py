@@ -1,9 +1,5 @@
 """How large the pool of pages may be."""
 
-from pathlib import Path
-
-import psutil
-
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.bundle import WEIGHTS
 from sharkrun.runtime.device import ELEMENT_BYTES
@@ -15,36 +11,6 @@ GPU_POOL = 1 << 30  # IREE cannot report a card's free memory.
 _MAX_PAGES = 2**31 - 1
 # GPU kernels index a buffer with 32 bits, and Vulkan promises a range of only 128 MiB.
 _MAX_BUFFER_BYTES = {"cuda": 2**31 - 1, "hip": 2**31 - 1, "vulkan": 2**27}
-# For cgroup versions 2 and 1: the folder, the limit, the usage, and the part that can be dropped.
-_CGROUPS = {
-    "": ("", "memory.max", "memory.current", "inactive_file"),
-    "memory": ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-}
-
-
-def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that this process could still take, under the limit of every enclosing cgroup."""
-    free = psutil.virtual_memory().available
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controller, path = line.split(":", 2)
-        if controller not in _CGROUPS:
-            continue
-        folder, limit_file, usage_file, droppable = _CGROUPS[controller]
-        own = Path(path.lstrip("/"))
-        for each in (own, *own.parents):
-            group = root / "sys/fs/cgroup" / folder / each
-            limit, usage = _read(group / limit_file), _read(group / usage_file)
-            if limit.isdigit() and usage.isdigit():
-                stats = dict(row.split() for row in _read(group / "memory.stat").splitlines())
-                free = min(free, int(limit) - int(usage) + int(stats.get(droppable, 0)))
-    return max(free, 0)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
 
 
 def page_bytes(manifest: Manifest) -> int:

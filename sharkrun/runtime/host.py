@@ -1,0 +1,53 @@
+"""The memory and cores that this process may use, inside a container too."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# For cgroup versions 2 and 1: the limit, the usage, and the part of it that can be dropped.
+_MEMORY_FILES = (
+    ("memory.max", "memory.current", "inactive_file"),
+    ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def free_memory(root: Path = Path("/")) -> int:
+    free = psutil.virtual_memory().available
+    for group in _cgroups(root, "memory"):
+        for limit_file, usage_file, droppable in _MEMORY_FILES:
+            limit, usage = _read(group / limit_file), _read(group / usage_file)
+            if limit.isdigit() and usage.isdigit():
+                stats = dict(row.split() for row in _read(group / "memory.stat").splitlines())
+                free = min(free, int(limit) - int(usage) + int(stats.get(droppable, 0)))
+    return max(free, 0)
+
+
+def num_cores(root: Path = Path("/")) -> int:
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    for group in _cgroups(root, "cpu"):
+        older = [_read(group / f"cpu.cfs_{name}_us") for name in ("quota", "period")]
+        quota, period = _read(group / "cpu.max").split() or older
+        if quota.isdigit():
+            cores = min(cores, math.ceil(int(quota) / int(period)))
+    return cores
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's group and those around it, since any of them may hold the limit."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (root / "sys/fs/cgroup" / controllers / each for each in (own, *own.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""

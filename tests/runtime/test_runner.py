@@ -1,0 +1,100 @@
+import numpy as np
+import psutil
+import pytest
+
+from sharkrun.runtime import host, pool
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.runner import LocalRunner
+from sharkrun.runtime.selection import Selection
+from sharkrun.scheduling import LlmTask, LlmTaskInput
+from tests.support import exported, random_prompts, tiny_bundle
+
+PAGES = tuple(range(19, 0, -1))
+TOKENS = tuple(random_prompts([260])[0])
+
+
+def logits(runner, start, stop, tokens=TOKENS):
+    row = LlmTaskInput(0, tokens[start:stop], start, PAGES, stop - start)
+    runner.run(LlmTask((row,)), [Selection()] * (stop - start))
+    return runner.logits()
+
+
+@pytest.mark.parametrize(
+    "options", [{"weights": "f32", "kv": "f32"}, {"target": "cpu", "weights": "q8"}]
+)
+def test_prefill_and_decode_agree_bit_for_bit_even_in_a_pool_of_nan(options):
+    bundle = Bundle(exported(**options))
+    whole = logits(LocalRunner(bundle, pages=20), 0, 260)
+    runner, (buffer,) = LocalRunner(bundle, pages=20), bundle.manifest.cache
+    dtype = np.float32 if bundle.manifest.kv == "f32" else np.float16
+    poison = np.full((20, buffer.page_elements), np.nan, dtype)
+    runner._cache = [runner._device.upload(poison, bundle.manifest.kv)]
+    stepped = np.concatenate([logits(runner, at, at + 1) for at in range(260)])
+    assert np.array_equal(stepped, whole)
+
+
+def test_a_token_can_refer_to_the_last_result():
+    runner = LocalRunner(Bundle(tiny_bundle()), pages=20)
+    drawn = int(logits(runner, 0, 3)[1].argmax())
+    referred = logits(runner, 3, 4, (0, 0, 0, -2))
+    assert np.array_equal(referred, logits(runner, 3, 4, (0, 0, 0, drawn)))
+
+
+def test_targets_edits_and_masks_reach_their_own_rows():
+    runner = LocalRunner(Bundle(tiny_bundle()), pages=20)
+    selections = [
+        Selection(target=300),
+        Selection(edits={9: (1.0, 100.0)}),
+        Selection(mask=(1 << 77).to_bytes(38, "little")),
+        Selection(edits={9: (1.0, 100.0), 4: (1.0, 50.0)}, mask=b"\xff"),
+    ]
+    selected = runner.run(LlmTask((LlmTaskInput(0, TOKENS[:4], 0, PAGES, 4),)), selections)
+    assert [each.token for each in selected] == [300, 9, 77, 4]
+    raw = runner.logits()
+    want = (raw - np.log(np.exp(raw).sum(1, keepdims=True)))[range(4), [300, 9, 77, 4]]
+    assert [each.logprob for each in selected] == pytest.approx(want, abs=1e-5)
+
+
+def test_untouched_pages_cost_no_memory():
+    bundle, process = Bundle(tiny_bundle()), psutil.Process()
+    before = process.memory_info().rss
+    runner = LocalRunner(bundle, pages=(1 << 30) // pool.page_bytes(bundle.manifest))
+    logits(runner, 0, 100)
+    assert process.memory_info().rss - before < 100 << 20
+
+
+def test_the_pool_is_a_share_of_free_memory_and_capped_by_default():
+    manifest = Bundle(tiny_bundle()).manifest
+    size, weights = pool.page_bytes(manifest), manifest.files[".irpa"].size
+    assert pool.count_pages(manifest, None, None, weights + 100 * size) == 80
+    assert pool.count_pages(manifest, None, 0.25, weights + 100 * size) == 25
+    assert pool.count_pages(manifest, None, None, 1 << 40) == (4 << 30) // size
+    assert pool.count_pages(manifest, None, 0.5, weights + (1 << 40)) == (1 << 39) // size
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/app",
+            "sys/fs/cgroup/pod/app/memory.max": "max",
+            "sys/fs/cgroup/pod/app/cpu.max": "max 100000",
+            "sys/fs/cgroup/pod/memory.max": "9000",
+            "sys/fs/cgroup/pod/memory.current": "5000",
+            "sys/fs/cgroup/pod/memory.stat": "anon 4000\ninactive_file 1000",
+            "sys/fs/cgroup/pod/cpu.max": "50000 100000",
+        },
+        {
+            "proc/self/cgroup": "5:memory:/docker/a\n4:cpu,cpuacct:/docker/a",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "9000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "4000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "100000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+        },
+    ],
+)
+def test_container_limits_count(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (host.free_memory(tmp_path), host.num_cores(tmp_path)) == (5000, 1)

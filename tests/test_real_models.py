@@ -1,0 +1,125 @@
+"""The published SmolLM2 models against transformers. `-s` shows the measured differences."""
+
+import functools
+import itertools
+
+import pytest
+import torch
+import transformers
+
+from sharkrun import Engine, Request, Sampling
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.runner import LocalRunner
+from sharkrun.runtime.selection import Selection
+from sharkrun.scheduling import LlmTask, LlmTaskInput
+from tests.support import SMOL, exported, sharkrun
+
+LARGER = pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow)
+both_models = pytest.mark.parametrize("model", [SMOL, LARGER], scope="module")
+OPENINGS = [
+    "The harbour town woke early. Before the sun had cleared the headland, the first boats",
+    "def merge(left, right):\n    '''Merges two sorted lists.'''\n    result = []\n",
+    "Photosynthesis turns light into chemical energy. In the first of its two stages,",
+    "Dear committee,\n\nI am writing to object to the proposed closure of the library, because",
+    "To bake a plain loaf you need flour, water, salt and yeast. Begin by",
+    "Q: A train covers 120 km in 90 minutes. What is its speed?\nA: First,",
+]
+
+
+@functools.lru_cache(1)
+def reference(model):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).eval()
+
+
+@functools.cache
+def passages(model):
+    """Six passages of 300 tokens: an opening each, continued by seeded draws."""
+    sampling = Sampling(max_tokens=300, temperature=0.9, seed=0, ignore_eos=True)
+    with Engine.load(exported(model, weights="f32", kv="f32")) as engine:
+        results = engine.generate(OPENINGS, sampling, raw=True)
+    return [(each.prompt_token_ids + each.choices[0].token_ids)[:300] for each in results]
+
+
+def prompts(model, lengths):
+    text = list(itertools.chain(*passages(model))) * 2
+    return [text[300 * (number % 6) :][:length] for number, length in enumerate(lengths)]
+
+
+@both_models
+def test_f32_gives_the_greedy_tokens_of_transformers(model):
+    some, worst = prompts(model, [5, 16, 17, 31, 64, 127, 129, 300, 700, 1500]), 0
+    with Engine.load(exported(model, weights="f32", kv="f32")) as engine:
+        results = engine.generate(some, Sampling(max_tokens=32, logprobs=0))
+    for prompt, result in zip(some, results, strict=True):
+        want = reference(model).generate(
+            torch.tensor([prompt]),
+            attention_mask=torch.ones(1, len(prompt), dtype=torch.long),
+            max_new_tokens=32,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        tokens, (choice,) = want.sequences[0, len(prompt) :].tolist(), result.choices
+        assert choice.token_ids == tokens
+        logprobs = torch.cat(want.logits).log_softmax(-1)[range(len(tokens)), tokens]
+        worst = max(worst, (logprobs - torch.tensor(choice.logprobs)).abs().max().item())
+    print(f"\n{model}: largest difference in log-probability {worst:.1e}")
+    assert worst < 2e-3
+
+
+@both_models
+@pytest.mark.parametrize(("weights", "limit"), [(None, 5e-4), ("q8", 6e-3)])
+def test_divergence_from_transformers(model, weights, limit):
+    runner, divergences = LocalRunner(Bundle(exported(model, weights=weights)), pages=19), []
+    for tokens in passages(model):
+        row = LlmTaskInput(0, tuple(tokens), 0, tuple(range(19)), num_logits=len(tokens))
+        runner.run(LlmTask((row,)), [Selection()] * len(tokens))
+        got = torch.from_numpy(runner.logits()).double().log_softmax(-1)
+        with torch.no_grad():
+            want = reference(model)(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
+        divergences.append((want.exp() * (want - got)).sum(-1))
+    mean = torch.cat(divergences).mean().item()
+    print(f"\n{model}, {weights or 'native'}: mean KL divergence {mean:.1e}")
+    assert mean < limit
+
+
+@both_models
+@pytest.mark.parametrize("weights", [None, "q8"])
+def test_twenty_mixed_prompts_give_the_same_bits_under_any_load(model, weights):
+    lengths = [1, 2, 3, 5, 8, 13, 15, 16, 17, 31, 32, 33, 36, 37, 47, 64, 73, 120, 128, 150]
+    requests = [
+        Request(
+            prompt,
+            Sampling(
+                max_tokens=10 + n,
+                ignore_eos=True,
+                logprobs=n % 3,
+                temperature=n % 2 * 0.9,
+                top_p=0.9 if n % 3 else 1,
+                seed=n,
+            ),
+        )
+        for n, prompt in enumerate(prompts(model, lengths))
+    ]
+    vmfb = exported(model, weights=weights)
+    with Engine.load(vmfb) as engine:
+        alone = [engine.generate([request])[0].choices for request in requests]
+    for options in ({}, {"token_budget": 7}, {"pages": 12, "threads": 3}):
+        with Engine.load(vmfb, **options) as engine:
+            assert [result.choices for result in engine.generate(requests)] == alone
+            assert (engine.stats()["preemptions"] > 0) == ("pages" in options)
+
+
+def test_the_command_line_answers_a_question_through_the_chat_template():
+    question, vmfb = "What is the capital of France?", exported(SMOL, weights=None)
+    done = sharkrun("--vmfb", vmfb, "--prompt", question)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert "Paris" in done.stdout and "<|" not in done.stdout
+
+    messages = [{"role": "user", "content": question}]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    want = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    with Engine.load(vmfb) as engine:
+        text, chat = engine.generate([question, messages], Sampling(stop=" Paris"))
+    assert text.prompt_token_ids == chat.prompt_token_ids == want
+    assert text.text == done.stdout.partition(" Paris")[0]
