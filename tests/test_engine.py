@@ -53,6 +53,15 @@ def test_a_model_matches_transformers_and_itself_under_load(target):
         assert engine.stats()["preemptions"] > 0
 
 
+def test_software_vulkan_refuses_a_model_that_would_pass_its_loop_limit(tmp_path):
+    if not vulkan_device().is_llvmpipe:
+        pytest.skip("this machine has a real Vulkan device")
+    vmfb = copy_bundle(exported(target="vulkan", weights="q8"), tmp_path / "m.vmfb")
+    edit_json(tmp_path / "m.manifest.json", vocab_size=128_256)
+    with pytest.raises(SharkrunError, match="software Vulkan gives wrong results"):
+        Engine.load(vmfb)
+
+
 def test_q8_on_vulkan_agrees_with_the_cpu():
     vulkan_device()
     results = []

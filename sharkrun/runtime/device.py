@@ -61,6 +61,12 @@ class Device:
     def hal(self) -> iree.HalDevice:
         return self._handles[1]
 
+    @property
+    def is_llvmpipe(self) -> bool:
+        """Whether this is surely Mesa's software Vulkan device: IREE names only the list."""
+        names = [each["name"] for each in self._handles[0].query_available_devices()]
+        return all("llvmpipe" in name for name in names)
+
     def allocate(self, shape: Sequence[int], element: str) -> DeviceArray:
         """Uninitialised. On a CPU it takes no memory until it is touched."""
         size = math.prod(shape) * ELEMENT_BYTES[element]

@@ -13,6 +13,9 @@ from sharkrun.runtime.selection import Selected, Selection
 from sharkrun.runtime.signature import PICKED_WIDTH
 from sharkrun.scheduling import LlmTask
 
+# That device silently ends a thread's loops after 65,535 iterations in all. These stay below it.
+_LLVMPIPE_VOCAB, _LLVMPIPE_CONTEXT = 65_536, 12_288
+
 
 class LocalRunner:
     def __init__(
@@ -28,6 +31,13 @@ class LocalRunner:
         manifest = self._manifest = bundle.manifest
         vmfb, weights = bundle.read(VMFB), bundle.weights()
         self._device = Device(_device_uri(bundle, device), threads)
+        if self._device.is_llvmpipe and (
+            manifest.vocab_size > _LLVMPIPE_VOCAB or manifest.max_context > _LLVMPIPE_CONTEXT
+        ):
+            raise SharkrunError(
+                f"software Vulkan gives wrong results past a vocabulary of {_LLVMPIPE_VOCAB} or a "
+                f"context of {_LLVMPIPE_CONTEXT}: export with --target cpu, or --max-context"
+            )
         self.num_pages = pool.count_pages(manifest, pages, memory_fraction, host.free_memory())
         try:
             self._module = Module(self._device, vmfb, weights)
