@@ -3,12 +3,22 @@
 from typing import TYPE_CHECKING, Any
 
 from sharkrun.errors import SharkrunError
-from sharkrun.requests import Choice, Delta, Request, Result, Sampling, Usage
+from sharkrun.requests import Choice, Delta, Request, Result, Sampling, Score, Usage
 
 if TYPE_CHECKING:
     from sharkrun.engine import Engine
 
-__all__ = ["Choice", "Delta", "Engine", "Request", "Result", "Sampling", "SharkrunError", "Usage"]
+__all__ = [
+    "Choice",
+    "Delta",
+    "Engine",
+    "Request",
+    "Result",
+    "Sampling",
+    "Score",
+    "SharkrunError",
+    "Usage",
+]
 
 
 def __getattr__(name: str) -> Any:

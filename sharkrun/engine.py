@@ -1,81 +1,80 @@
-"""The one loop that joins the scheduler, the runner and text.
-
-Callers check and tokenise requests on their own threads, and post them to an inbox. One thread
-owns the scheduler and the runner: it empties the inbox, runs a step, and delivers the tokens.
-"""
+"""The Python API. It checks and tokenises requests on the caller's thread; `loop` runs them."""
 
 from __future__ import annotations
 
 import atexit
 import itertools
-import math
 import os
-import queue
-import threading
 import time
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import asdict
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict, fields
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-from sharkrun.errors import SharkrunError, require_integer, require_number
+from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.generation import Generation
-from sharkrun.requests import Prompt, Request, Result, Sampling
+from sharkrun.loop import Loop
+from sharkrun.requests import Prompt, Request, Result, Sampling, Score
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, Bundle
-from sharkrun.runtime.device import MAX_THREADS
+from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.runner import LocalRunner
-from sharkrun.runtime.signature import MAX_TOKENS
 from sharkrun.scheduling import LlmRequest, Scheduler
+from sharkrun.scoring import Scoring
 from sharkrun.stream import Stream
 from sharkrun.text.tokenizer import Tokenizer
+from sharkrun.timeline import Timeline
+
+_DEFAULT_WINDOW = 2048
+_MAX_TOKEN_LENGTH = 256  # Characters, on average over a prompt.
 
 
 class Engine:
     """Make one with `load`. Its methods may be called from any thread."""
 
-    def __init__(self, bundle: Bundle, runner: LocalRunner, scheduler: Scheduler) -> None:
+    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         manifest = self._manifest = bundle.manifest
-        texts = bundle.read_text(TOKENIZER), bundle.read_text(TEMPLATE)
-        self._tokenizer = Tokenizer(*texts, manifest.special_tokens, manifest.vocab_size)
-        self._runner, self._scheduler = runner, scheduler
-        self._ids = itertools.count()
-        self._running: dict[Hashable, Generation] = {}
-        self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._posting = threading.Lock()
-        self._stopped: SharkrunError | None = None
-        self._thread = threading.Thread(target=self._serve, name="sharkrun-engine", daemon=True)
-        self._thread.start()
+        self._options, self._ids = options, itertools.count()
+        with ExitStack() as on_failure:
+            runner = LocalRunner(bundle, options)
+            on_failure.callback(runner.close)
+            texts = bundle.read_text(TOKENIZER), bundle.read_text(TEMPLATE)
+            self._tokenizer = Tokenizer(*texts, manifest.special_tokens, manifest.vocab_size)
+            self._scheduler = Scheduler(
+                num_pages=runner.num_pages,
+                page_size=manifest.page_size,
+                max_context=manifest.max_context,
+                token_budget=options.token_budget,
+                max_sequences=options.max_sequences,
+                max_chunked=options.max_chunked,
+                policy=options.policy,
+                preempt=options.preempt,
+                prefix_cache=options.prefix_cache,
+                host_pages=runner.num_host_pages,
+                disk=options.disk_cache is not None,
+            )
+            timeline = None if options.trace is None else Timeline(Path(options.trace))
+            on_failure.pop_all()
+        overlap = runner.gains_by_overlap if options.overlap is None else options.overlap
+        self._loop = Loop(runner, self._scheduler, overlap, timeline)
         atexit.register(self.close)
 
     @classmethod
-    def load(
-        cls,
-        vmfb: str | os.PathLike[str],
-        *,
-        device: str | None = None,
-        threads: int | None = None,
-        pages: int | None = None,
-        memory_fraction: float | None = None,
-        token_budget: int = 256,
-        max_sequences: int = 256,
-    ) -> Engine:
+    def load(cls, vmfb: str | os.PathLike[str], **options: Any) -> Engine:
         """The keywords are the command line's engine flags; see docs/cli.md."""
-        require_integer("token_budget", token_budget, 1, MAX_TOKENS)
-        if threads is not None:
-            require_integer("threads", threads, 1, MAX_THREADS)
-        if pages is not None:
-            require_integer("pages", pages, 1, 2**31 - 1)
-        if memory_fraction is not None:
-            require_number("memory_fraction", memory_fraction, 0, 1)
-        bundle = Bundle(vmfb)
-        runner = LocalRunner(bundle, device, threads, pages, memory_fraction)
-        scheduler = Scheduler(
-            num_pages=runner.num_pages,
-            page_size=bundle.manifest.page_size,
-            max_context=bundle.manifest.max_context,
-            token_budget=token_budget,
-            max_sequences=max_sequences,
-        )
-        return cls(bundle, runner, scheduler)
+        require_known("option", options, [each.name for each in fields(EngineOptions)])
+        settings = EngineOptions(**options)
+        return cls(Bundle(vmfb), settings)
+
+    @property
+    def capacity(self) -> int:
+        """The most tokens that a prompt may have: the context, or the pool if that is smaller."""
+        return self._scheduler.capacity
+
+    def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
+        return self._tokenizer.encode(prompt, raw)
 
     def generate(
         self,
@@ -85,9 +84,18 @@ class Engine:
         raw: bool = False,
     ) -> list[Result]:
         """Results in the prompts' order. If any prompt is refused, none is run."""
-        prompts = [prompts] if isinstance(prompts, str) else prompts
-        generations = [self._prepare(prompt, sampling, raw) for prompt in prompts]
-        self._post(partial(self._start, generations))
+        prompts = [prompts] if isinstance(prompts, str | Request) else prompts
+        holds = isinstance(prompts, Iterable) and not isinstance(prompts, Mapping)
+        require(holds, "prompts", prompts, "a list of prompts")
+        generations = []
+        for index, prompt in enumerate(prompts):
+            try:
+                wanted = "a whole prompt (put token ids or messages in a list of their own)"
+                require(not isinstance(prompt, int | Mapping), "it", prompt, wanted)
+                generations.append(self._prepare(prompt, sampling, raw))
+            except SharkrunError as error:
+                raise SharkrunError(f"prompts[{index}]: {error}") from error
+        self._loop.start(generations)
         try:
             return [generation.stream.result() for generation in generations]
         finally:
@@ -99,8 +107,19 @@ class Engine:
     ) -> Stream:
         """Starts a request at once, beside any others."""
         generation = self._prepare(prompt, sampling, raw)
-        self._post(partial(self._start, [generation]))
+        self._loop.start([generation])
         return generation.stream
+
+    def score(
+        self, text: str | Sequence[int], *, context: int | None = None, logits: bool = False
+    ) -> Iterator[Score]:
+        """Scores every token but the first of each window of `context` tokens, chunk by chunk."""
+        context = min(_DEFAULT_WINDOW, self.capacity) if context is None else context
+        require_integer("context", context, 2, self.capacity)
+        tokens = self.tokenize(text, raw=True)
+        if len(tokens) < 2:
+            raise SharkrunError("the text has only one token, and scoring needs two")
+        return self._score(tokens, context, logits)
 
     def stats(self) -> dict[str, int]:
         """Counts since the engine was loaded."""
@@ -108,9 +127,8 @@ class Engine:
 
     def close(self) -> None:
         """Lets the current step end, fails the open requests, and frees the device."""
-        self._stop(SharkrunError("the engine is closed"))
-        self._thread.join()
         atexit.unregister(self.close)
+        self._loop.close()
 
     def __enter__(self) -> Engine:
         return self
@@ -119,78 +137,51 @@ class Engine:
         self.close()
 
     def _prepare(self, given: Prompt | Request, sampling: Sampling | None, raw: bool) -> Generation:
+        arrival = time.monotonic()
         if not isinstance(given, Request):
-            given = Request(given, sampling or Sampling(), raw)
-        prompt, sampling = self._tokenizer.encode(given.prompt, given.raw), given.sampling
+            given = Request(given)
+        sampling = given.sampling or sampling or Sampling()
+        require(isinstance(sampling, Sampling), "sampling", sampling, "a Sampling")
+        if isinstance(given.prompt, str) and len(given.prompt) > _MAX_TOKEN_LENGTH * self.capacity:
+            raise SharkrunError(  # Tokenising it would take seconds, and a hundred times its size.
+                f"the prompt has {len(given.prompt)} characters, but there is room for only "
+                f"{self.capacity} tokens: shorten it"
+            )
+        prompt = self.tokenize(given.prompt, raw=given.raw or raw)
+        for token in itertools.chain(sampling.logit_bias, *sampling.stop_sequences):
+            self._tokenizer.token_id(token)
         request = LlmRequest(
             next(self._ids),
             prompt,
             max_tokens=sampling.max_tokens,
             stop_tokens=frozenset(() if sampling.ignore_eos else self._manifest.stop_tokens),
             n=sampling.n,
+            cache_salt=(given.cache_salt or "").encode(errors="surrogatepass"),
+            arrival=arrival,
+            ttft_ms=given.ttft_ms,
+            tbt_ms=given.tbt_ms,
+            priority=given.priority,
+            user=given.user,
         )
         self._scheduler.check(request)
-        cancel = partial(self._inbox.put, partial(self._end, request.task_id))
-        stream = Stream(prompt, sampling.n, cancel)
+        stream = Stream(prompt, sampling.n, partial(self._loop.cancel, request.task_id))
         return Generation(request, sampling, self._manifest.sampling, self._tokenizer, stream)
 
-    def _post(self, action: Callable[[], None]) -> None:
-        with self._posting:
-            if self._stopped:
-                raise self._stopped
-            self._inbox.put(action)
-
-    def _stop(self, reason: SharkrunError) -> None:
-        with self._posting:
-            self._stopped = self._stopped or reason
-            self._inbox.put(lambda: None)
-
-    # Everything below runs on the engine's thread.
-
-    def _serve(self) -> None:
+    def _score(self, tokens: list[int], context: int, logits: bool) -> Iterator[Score]:
+        starts = iter(range(0, len(tokens) - 1, context))
+        num_ahead = 2 + self._options.token_budget // context  # Enough to fill every step.
+        windows: deque[Scoring] = deque()
         try:
-            while not self._stopped:
-                if self._scheduler.is_idle or not self._inbox.empty():
-                    self._inbox.get()()
-                else:
-                    self._step()
-        except SharkrunError as error:
-            self._stop(error)
-        finally:  # Even after a bug, nobody is left waiting.
-            self._stop(SharkrunError("the engine has crashed"))
-            while not self._inbox.empty():
-                self._inbox.get()()
-            for task_id in list(self._running):
-                self._end(task_id, self._stopped)
-            del self._runner
-
-    def _start(self, generations: list[Generation]) -> None:
-        for generation in generations:
-            self._running[generation.request.task_id] = generation
-            self._scheduler.submit(generation.request)
-
-    def _end(self, task_id: Hashable, error: SharkrunError | None = None) -> None:
-        self._scheduler.cancel(task_id)
-        if generation := self._running.pop(task_id, None):
-            generation.stream._end(error)
-
-    def _step(self) -> None:
-        task = self._scheduler.plan(time.monotonic())
-        wanting = [row for row in task.rows if row.num_logits]
-        selections = [self._running[row.task_id].selection(row) for row in wanting]
-        selected = iter(self._runner.run(task, selections))
-        by_row = [list(itertools.islice(selected, row.num_logits)) for row in task.rows]
-        for event in self._scheduler.commit(task, [[s.token for s in row] for row in by_row]):
-            generation, (chosen,) = self._running.get(event.task_id), by_row[event.row]
-            if generation is None:
-                continue
-            if not math.isfinite(chosen.logprob):
-                problem = "the model's logits are not finite: check it with `inspect --verify`"
-                self._end(event.task_id, SharkrunError(problem))
-                continue
-            delta = generation.advance(event, chosen)
-            generation.stream._push(delta)
-            if delta.finish_reason:
-                self._scheduler.cancel(event.task_id, event.choice)
-            if generation.is_finished:
-                self._end(event.task_id)
+            while True:
+                for start in itertools.islice(starts, num_ahead - len(windows)):
+                    window, now = tokens[start : start + context], time.monotonic()
+                    request = LlmRequest(next(self._ids), window, score=True, arrival=now)
+                    windows.append(Scoring(request, start, logits))
+                    self._loop.start([windows[-1]])
+                if not windows:
+                    return
+                yield from windows[0].read(partial(self._loop.resume, windows[0].request.task_id))
+                windows.popleft()
+        finally:
+            for scoring in windows:
+                self._loop.cancel(scoring.request.task_id)

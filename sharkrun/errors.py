@@ -14,7 +14,7 @@ def require(holds: bool, name: str, value: object, wanted: str) -> None:
         raise SharkrunError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
 
-def require_integer(name: str, value: object, low: int, high: int) -> None:
+def require_integer(name: str, value: object, low: float, high: float) -> None:
     holds = isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
     require(holds, name, value, f"an integer from {low} to {high}")
 

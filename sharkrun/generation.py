@@ -1,20 +1,47 @@
 """One request inside the engine: how its tokens are selected, and how they become deltas."""
 
 import secrets
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+from sharkrun.errors import SharkrunError
 from sharkrun.requests import Delta, Sampling
-from sharkrun.runtime.selection import Selected, Selection, draw_key
+from sharkrun.runtime.selection import Outcome, Selected, Selection, draw_key
 from sharkrun.scheduling import Event, LlmRequest, LlmTaskInput
 from sharkrun.stream import Stream
-from sharkrun.text.streaming import Detokenizer, StopStrings
+from sharkrun.text.streaming import TextStream
 from sharkrun.text.tokenizer import Tokenizer
 
-_NEUTRAL = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_FILTERS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+_NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}
+
+
+class _Penalties:
+    """One choice's edits to the logits: for each token, a repetition penalty and a bias."""
+
+    def __init__(self, sampling: Sampling, prompt: Sequence[int]) -> None:
+        self._sampling, self._counts = sampling, Counter[int]()
+        self.edits = {token: (1.0, bias) for token, bias in sampling.logit_bias.items()}
+        if sampling.repetition_penalty != 1:
+            for token in set(prompt):
+                self._update(token)
+
+    def add(self, token: int) -> None:
+        self._counts[token] += 1
+        self._update(token)
+
+    def _update(self, token: int) -> None:
+        sampling, count = self._sampling, self._counts[token]
+        cost = sampling.presence_penalty * bool(count) + sampling.frequency_penalty * count
+        bias = sampling.logit_bias.get(token, 0) - cost
+        self.edits[token] = sampling.repetition_penalty or 1.0, bias
 
 
 class Generation:
+    wants_logits = is_backed_up = False
+
     def __init__(
         self,
         request: LlmRequest,
@@ -25,13 +52,22 @@ class Generation:
     ) -> None:
         self.request, self.stream, self._logprobs = request, stream, sampling.logprobs
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
-        self._filters: dict[str, Any] = {
-            name: model_defaults.get(name, neutral) if value is None else value
-            for name, neutral in _NEUTRAL.items()
-            for value in [getattr(sampling, name)]
-        }
+        unset = (name for name in _NEUTRAL if getattr(sampling, name) is None)
+        defaults = {name: model_defaults.get(name, _NEUTRAL[name]) for name in unset}
+        sampling = replace(sampling, **defaults)
+        self._filters = {name: getattr(sampling, name) for name in _FILTERS}
+        # Penalties depend on the latest token, so such a row cannot be packed before it is back.
+        self.needs_tokens = bool(
+            sampling.presence_penalty
+            or sampling.frequency_penalty
+            or sampling.repetition_penalty != 1
+        )
+        stops = sampling.stop, sampling.stop_sequences
         self._open = {
-            choice: (Detokenizer(tokenizer.decode, request.prompt), StopStrings(sampling.stop))
+            choice: (
+                TextStream(tokenizer.decode, request.prompt, *stops),
+                _Penalties(sampling, request.prompt),
+            )
             for choice in range(sampling.n)
         }
 
@@ -39,23 +75,35 @@ class Generation:
     def is_finished(self) -> bool:
         return not self._open
 
-    def selection(self, row: LlmTaskInput) -> Selection:
+    def selections(self, row: LlmTaskInput) -> list[Selection]:
         key = draw_key(self._seed, row.choice, row.start_position + len(row.tokens))
-        return Selection(**self._filters, key=key, num_top=self._logprobs or 0)
+        edits = self._open[row.choice][1].edits
+        return [Selection(**self._filters, key=key, num_top=self._logprobs or 0, edits=edits)]
+
+    def accept(self, events: Sequence[Event], outcome: Outcome) -> list[int]:
+        """Delivers a step's tokens, and gives the choices that have finished."""
+        self.stream._cached_tokens = events[0].cached_tokens
+        for event in events:
+            self.stream._push(self.advance(event, outcome.selected[event.pick]))
+        return [event.choice for event in events if event.choice not in self._open]
 
     def advance(self, event: Event, selected: Selected) -> Delta:
-        detokenizer, stops = self._open[event.choice]
+        text, penalties = self._open[event.choice]
+        if self.needs_tokens:
+            penalties.add(event.token)
         reason = event.finish_reason
-        text = "" if reason == "stop" else detokenizer.add(event.token)
-        text = stops.add(text + detokenizer.flush() if reason else text, is_last=bool(reason))
-        reason = "stop" if stops.found else reason
+        new = text.add(event.token, is_end=reason == "stop", is_last=bool(reason))
+        reason = "stop" if text.is_stopped else reason
         if reason:
             del self._open[event.choice]
         return Delta(
             choice=event.choice,
             token_id=event.token,
-            text=text,
+            text=new,
             finish_reason=reason,
             logprob=None if self._logprobs is None else selected.logprob,
             top_logprobs=selected.top or None,
         )
+
+    def end(self, error: SharkrunError | None) -> None:
+        self.stream._end(error)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import KW_ONLY, dataclass, field, fields, replace
 from typing import Any
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_known, require_number
 
+MAX_BIASES = 4096
+MAX_NAME_LENGTH = 1024
 MAX_CHOICES = 256
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
@@ -19,7 +22,7 @@ TopLogprobs = list[tuple[int, float]]  # Token ids with their log-probabilities,
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
-    """Temperature and the filters, where None, take the model's defaults: greedy if it has none."""
+    """None leaves the temperature, a filter or the repetition penalty to the model's default."""
 
     max_tokens: int | None = None  # None runs to the end of the answer, the context or the pool.
     temperature: float | None = None
@@ -31,14 +34,23 @@ class Sampling:
     stop: str | Sequence[str] = ()  # Becomes a tuple.
     ignore_eos: bool = False
     logprobs: int | None = None  # Report the chosen token's, and this many alternatives.
+    stop_token_ids: Sequence[int | Sequence[int]] = ()  # Each a token, or a sequence of them.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if hasattr(value, "tolist"):  # From numpy or torch.
+                object.__setattr__(self, name, value.tolist())
         for name, check, low, high in (
             ("max_tokens", require_integer, 1, 2**63 - 1),
             ("temperature", require_number, 0, 100),
             ("top_k", require_integer, -1, 2**31 - 1),
             ("top_p", require_number, 0, 1),
             ("min_p", require_number, 0, 1),
+            ("repetition_penalty", require_number, 0.01, 100),
             ("seed", require_integer, -(2**63), 2**64 - 1),
             ("logprobs", require_integer, 0, MAX_LOGPROBS),
         ):
@@ -52,7 +64,36 @@ class Sampling:
         holds = holds and all(isinstance(s, str) and 0 < len(s) <= MAX_STOP_LENGTH for s in stops)
         wanted = f"up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters"
         require(holds, "stop", self.stop, wanted)
+        require_number("presence_penalty", self.presence_penalty, -2, 2)
+        require_number("frequency_penalty", self.frequency_penalty, -2, 2)
         object.__setattr__(self, "stop", tuple(stops))
+        object.__setattr__(self, "stop_token_ids", _token_sequences(self.stop_token_ids))
+        object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
+
+    @property
+    def stop_sequences(self) -> tuple[tuple[int, ...], ...]:
+        return tuple((s,) if isinstance(s, int) else tuple(s) for s in self.stop_token_ids)
+
+
+def _token_sequences(given: Any) -> tuple[int | tuple[int, ...], ...]:
+    def is_stop(stop: Any) -> bool:
+        tokens = stop if isinstance(stop, list | tuple) else [stop]
+        return 0 < len(tokens) <= MAX_STOPS and all(type(token) is int for token in tokens)
+
+    holds = isinstance(given, list | tuple) and len(given) <= MAX_STOPS and all(map(is_stop, given))
+    wanted = f"up to {MAX_STOPS} token ids, or lists of up to {MAX_STOPS}"
+    require(holds, "stop_token_ids", given, wanted)
+    return tuple(stop if isinstance(stop, int) else tuple(stop) for stop in given)
+
+
+def _biases(given: Any) -> dict[int, float]:
+    """JSON can only have the token ids as strings."""
+    holds = isinstance(given, Mapping) and len(given) <= MAX_BIASES
+    holds = holds and all(re.fullmatch(r"[0-9]{1,10}", str(token)) for token in given)
+    require(holds, "logit_bias", given, f"a map of up to {MAX_BIASES} token ids to numbers")
+    for bias in given.values():
+        require_number("logit_bias", bias, -100, 100)
+    return {int(token): bias for token, bias in given.items()}
 
 
 @dataclass(frozen=True)
@@ -60,8 +101,38 @@ class Request:
     """`prompt` is text, token ids, or chat messages. Text becomes a user's turn unless `raw`."""
 
     prompt: Prompt
-    sampling: Sampling = field(default_factory=Sampling)
+    sampling: Sampling | None = None  # None takes that of the call which runs it.
     raw: bool = False
+    _: KW_ONLY
+    cache_salt: str | None = None  # Cached pages are shared only between equal salts.
+    # The rest are for the `deadline` policy.
+    ttft_ms: float | None = None
+    tbt_ms: float | None = None
+    priority: int = 0  # Lower goes first, as in vLLM.
+    user: str | None = None
+
+    def __post_init__(self) -> None:
+        require(isinstance(self.sampling, Sampling | None), "sampling", self.sampling, "a Sampling")
+        require(isinstance(self.raw, bool), "raw", self.raw, "true or false")
+        require_integer("priority", self.priority, -(2**31), 2**31 - 1)
+        for name in ("ttft_ms", "tbt_ms"):
+            if getattr(self, name) is not None:
+                require_number(name, getattr(self, name), 0, 10**9)
+        for name in ("cache_salt", "user"):
+            value = getattr(self, name)
+            holds = value is None or (isinstance(value, str) and len(value) <= MAX_NAME_LENGTH)
+            require(holds, name, value, f"text of up to {MAX_NAME_LENGTH} characters")
+
+    def to_json(self) -> dict[str, Any]:
+        """The JSON Lines request that `from_json` reads back as this one."""
+        data = vars(self) | vars(self.sampling or Sampling())
+        del data["sampling"]
+        if not isinstance(self.prompt, str):
+            items: list[Any] = list(data.pop("prompt"))
+            is_chat = bool(items) and isinstance(items[0], Mapping)
+            data["messages" if is_chat else "prompt"] = [*map(dict if is_chat else int, items)]
+        data["logit_bias"] = {str(token): bias for token, bias in data["logit_bias"].items()}
+        return {name: value for name, value in data.items() if value is not None}
 
     @classmethod
     def from_json(
@@ -69,7 +140,8 @@ class Request:
     ) -> Request:
         """Reads a JSON Lines request. The other arguments stand in for absent and null fields."""
         names = [each.name for each in fields(Sampling)]
-        require_known("field", data, ["prompt", "messages", "raw", *names])
+        own = [each.name for each in fields(cls) if each.name != "sampling"]
+        require_known("field", data, [*own, "messages", "top_logprobs", *names])
         given = {name: value for name, value in data.items() if value is not None}
         if ("prompt" in given) == ("messages" in given):
             raise SharkrunError("a request needs either 'prompt' or 'messages'")
@@ -79,11 +151,13 @@ class Request:
             require(holds, "messages", prompt, "a list of objects")
         else:
             prompt = given.pop("prompt")
-        raw = given.pop("raw", raw)
-        require(isinstance(raw, bool), "raw", raw, "true or false")
+        given.setdefault("raw", raw)
+        settings = {name: given.pop(name) for name in own if name in given}
         if isinstance(given.get("logprobs"), bool):  # As in OpenAI's chat requests.
             given["logprobs"] = 0 if given["logprobs"] else None
-        return cls(prompt, replace(sampling or Sampling(), **given), raw)
+        if "top_logprobs" in given:
+            given["logprobs"] = given.pop("top_logprobs")
+        return cls(prompt, replace(sampling or Sampling(), **given), **settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,3 +205,13 @@ class Result:
             for choice in self.choices
         ]
         return vars(self) | {"choices": choices, "usage": dict(vars(self.usage))}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Score:
+    """Consecutive tokens of a text, from index `start`, with their log-probabilities."""
+
+    start: int
+    token_ids: list[int]
+    logprobs: list[float]
+    logits: Any = None  # If asked for, an f32 array with the row that predicts each token.

@@ -14,6 +14,7 @@ class Stream:
     def __init__(self, prompt: list[int], n: int, cancel: Callable[[], None]) -> None:
         self._prompt, self._n, self._cancel = prompt, n, cancel
         self._deltas: list[Delta] = []
+        self._cached_tokens = 0
         self._error: SharkrunError | None = None
         self._ended = Event()
         self._readers: list[Callable[[], object]] = []
@@ -31,7 +32,11 @@ class Stream:
         by_choice: list[list[Delta]] = [[] for _ in range(self._n)]
         for delta in self._deltas:
             by_choice[delta.choice].append(delta)
-        usage = Usage(prompt_tokens=len(self._prompt), completion_tokens=len(self._deltas))
+        usage = Usage(
+            prompt_tokens=len(self._prompt),
+            completion_tokens=len(self._deltas),
+            cached_tokens=self._cached_tokens,
+        )
         choices = list(map(_join, by_choice))
         return Result(prompt_token_ids=self._prompt, choices=choices, usage=usage)
 
@@ -44,16 +49,8 @@ class Stream:
                 changed.wait()
                 changed.clear()
 
-    async def __aiter__(self) -> AsyncIterator[Delta]:
-        import asyncio  # Only here: it is slow to import.
-
-        loop, changed = asyncio.get_running_loop(), asyncio.Event()
-        for delta in self._follow(lambda: loop.call_soon_threadsafe(changed.set)):
-            if delta:
-                yield delta
-            else:
-                await changed.wait()
-                changed.clear()
+    def __aiter__(self) -> AsyncIterator[Delta]:
+        return _AsyncReader(self)
 
     def _follow(self, wake: Callable[[], object]) -> Iterator[Delta | None]:
         """Gives None where the reader has to wait for `wake` to be called."""
@@ -85,6 +82,25 @@ class Stream:
         for wake in self._readers[:]:
             with suppress(RuntimeError):  # The reader's event loop has closed.
                 wake()
+
+
+class _AsyncReader(AsyncIterator[Delta]):
+    """Not an async generator, which would be closed only some time after a `break`."""
+
+    def __init__(self, stream: Stream) -> None:
+        import asyncio  # Only here: it is slow to import.
+
+        loop = asyncio.get_running_loop()
+        self._changed = changed = asyncio.Event()
+        self._deltas = stream._follow(lambda: loop.call_soon_threadsafe(changed.set))
+
+    async def __anext__(self) -> Delta:
+        for delta in self._deltas:
+            if delta:
+                return delta
+            await self._changed.wait()
+            self._changed.clear()
+        raise StopAsyncIteration
 
 
 def _join(deltas: list[Delta]) -> Choice:

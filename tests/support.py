@@ -1,5 +1,6 @@
 """What several test folders share."""
 
+import dataclasses
 import functools
 import json
 import os
@@ -15,6 +16,7 @@ import tokenizers
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import ExportOptions
+from sharkrun.runtime.bundle import Bundle, sibling
 from sharkrun.runtime.device import Device
 
 ROOT = Path(__file__).parent.parent
@@ -105,6 +107,12 @@ def copy_bundle(vmfb, destination):
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_manifest(vmfb, **changes):
+    """As if export had written it so: the checksum is made to fit."""
+    manifest = dataclasses.replace(Bundle(vmfb).manifest, **changes)
+    sibling(vmfb, ".manifest.json").write_text(manifest.dumps())
 
 
 def random_prompts(lengths, vocab_size=256):

@@ -1,16 +1,20 @@
 """The Python API, on a tiny random model that is really compiled and run."""
 
 import asyncio
+import os
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 
 from sharkrun import Engine, Request, Sampling, SharkrunError
+from sharkrun.scheduling import DecodeFirst
 from tests.support import (
     copy_bundle,
-    edit_json,
+    edit_manifest,
     exported,
     random_prompts,
     reference_logprobs,
@@ -48,16 +52,18 @@ def test_a_model_matches_transformers_and_itself_under_load(target):
         top = torch.tensor(choice.top_logprobs)
         torch.testing.assert_close(top[..., 1], want.topk(3).values, atol=1e-4, rtol=0)
         assert top[..., 0].tolist() == want.topk(3).indices.tolist()
-    with Engine.load(vmfb, pages=11 if target == "cpu" else 22, token_budget=13) as engine:
-        assert choices(engine.generate(prompts, sampling)) == alone
-        assert engine.stats()["preemptions"] > 0
+    for preempt in ("recompute", "swap"):
+        options = {"token_budget": 13, "preempt": preempt, "overlap": preempt == "swap"}
+        with Engine.load(vmfb, pages=11 if target == "cpu" else 22, **options) as engine:
+            assert choices(engine.generate(prompts, sampling)) == alone
+            assert engine.stats()["preemptions" if preempt == "recompute" else "host_hit_pages"] > 0
 
 
 def test_software_vulkan_refuses_a_model_that_would_pass_its_loop_limit(tmp_path):
     if not vulkan_device().is_llvmpipe:
         pytest.skip("this machine has a real Vulkan device")
     vmfb = copy_bundle(exported(target="vulkan", weights="q8"), tmp_path / "m.vmfb")
-    edit_json(tmp_path / "m.manifest.json", vocab_size=128_256)
+    edit_manifest(vmfb, vocab_size=128_256)
     with pytest.raises(SharkrunError, match="software Vulkan gives wrong results"):
         Engine.load(vmfb)
 
@@ -101,7 +107,7 @@ def test_the_narrowest_filters_are_greedy(engine, narrow):
 
 def test_the_models_sampling_defaults_apply_until_overridden(engine, tmp_path):
     vmfb = copy_bundle(tiny_bundle(), tmp_path / "m.vmfb")
-    edit_json(tmp_path / "m.manifest.json", sampling={"temperature": 2.0})
+    edit_manifest(vmfb, sampling={"temperature": 2.0})
     with Engine.load(vmfb) as warm:
         for given, same in [(None, 2.0), (0, None)]:
             got = warm.generate(["a"], Sampling(temperature=given, seed=1, max_tokens=9))
@@ -141,7 +147,7 @@ def test_many_threads_share_an_engine(engine):
     requests = [Request(prompt, LONG) for prompt in random_prompts(range(1, 30))]
     with ThreadPoolExecutor(8) as pool:
         results = list(pool.map(lambda request: engine.stream(request).result(), requests))
-    assert results == engine.generate(requests)
+    assert choices(results) == choices(engine.generate(requests))
 
 
 def test_leaving_a_stream_cancels_it():
@@ -151,6 +157,116 @@ def test_leaving_a_stream_cancels_it():
             break
         assert stream.result().choices[-1].finish_reason == "cancelled"
         assert engine.generate(["a"], LONG)[0].usage.completion_tokens == 24
+
+
+def test_leaving_an_async_loop_cancels_at_once(engine):
+    async def leave():
+        stream = engine.stream("a", Sampling(n=256, ignore_eos=True))
+        async for _ in stream:
+            break
+        return stream.result()
+
+    assert asyncio.run(leave()).choices[-1].finish_reason == "cancelled"
+
+
+def test_a_request_without_sampling_takes_the_calls(engine):
+    sampling = Sampling(max_tokens=np.int64(3), ignore_eos=True)
+    (result,) = engine.generate(Request(np.array([1, 2])), sampling)
+    assert (result.prompt_token_ids, result.usage.completion_tokens) == ([1, 2], 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (({"role": "user", "content": "a"},), "a list of prompts"),
+        (([1, 2],), "list of their own"),
+        ((["a", ""],), r"prompts\[1\]: the prompt is empty"),
+        ((["a"], {"max_tokens": 2}), "a Sampling"),
+        ((["a" * 200_000],), "200000 characters"),
+        ((["a"], Sampling(logit_bias={301: 1})), "outside the vocabulary"),
+    ],
+)
+def test_misuse_is_explained(engine, arguments, message):
+    with pytest.raises(SharkrunError, match=message):
+        engine.generate(*arguments)
+
+
+def test_a_forked_engine_refuses_instead_of_hanging(engine):
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try:
+            engine.generate(["a"])
+        except SharkrunError:
+            os._exit(7)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_penalties_and_bias_act_on_the_models_logits(overlap):
+    settings = {"presence_penalty": 0.4, "frequency_penalty": -0.3, "repetition_penalty": 1.2}
+    sampling = Sampling(max_tokens=40, ignore_eos=True, logit_bias={9: 3.5, 10: -100}, **settings)
+    (prompt,) = random_prompts([60])
+    with Engine.load(tiny_bundle(), overlap=overlap) as engine:
+        result, beside = engine.generate([Request(prompt, sampling), Request(prompt, LONG)])
+    new = result.choices[0].token_ids
+    with torch.no_grad():
+        rows = tiny_checkpoint()[1](torch.tensor([prompt + new])).logits[0, len(prompt) - 1 :]
+    for count, (logits, token) in enumerate(zip(rows, new, strict=False)):
+        seen = list(set(prompt + new[:count]))
+        logits[seen] = torch.where(logits[seen] > 0, logits[seen] / 1.2, logits[seen] * 1.2)
+        counts = torch.tensor(new[:count], dtype=torch.long).bincount(minlength=301)
+        logits -= 0.4 * (counts > 0) - 0.3 * counts
+        logits[[9, 10]] += torch.tensor([3.5, -100])
+        assert token == logits.argmax()
+    assert new[:24] != beside.choices[0].token_ids
+
+
+@pytest.mark.parametrize("options", [{}, {"token_budget": 7, "pages": 4, "overlap": True}])
+def test_scores_cover_every_token_but_each_windows_first(options):
+    (tokens,) = random_prompts([151])
+    with Engine.load(tiny_bundle(), **options) as engine:
+        scores = list(engine.score(tokens, context=50, logits=True))
+        plain = list(engine.score(tokens, context=50))
+    places = [score.start + n for score in scores for n in range(len(score.token_ids))]
+    assert places == [place for place in range(150) if place % 50]
+    assert [token for score in scores for token in score.token_ids] == [tokens[p] for p in places]
+    logprobs = [value for score in scores for value in score.logprobs]
+    assert logprobs == [value for score in plain for value in score.logprobs]
+    with torch.no_grad():
+        want = (
+            tiny_checkpoint()[1](torch.tensor(tokens[:150]).view(3, 50))
+            .logits[:, :-1]
+            .flatten(0, 1)
+        )
+    got = torch.from_numpy(np.concatenate([score.logits for score in scores]))
+    torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
+    chosen = want.log_softmax(1)[range(147), [tokens[place] for place in places]]
+    assert logprobs == pytest.approx(chosen.tolist(), abs=1e-4)
+
+
+def test_logits_are_not_computed_far_ahead_of_their_reader():
+    with Engine.load(tiny_bundle(), token_budget=8) as engine:
+        scores = engine.score(random_prompts([4000])[0], context=400, logits=True)
+        first = next(scores)
+        engine.generate([[1]], Sampling(max_tokens=200, ignore_eos=True))  # Others go on.
+        assert engine.stats()["prefill_tokens"] < 100
+        assert len(first.logits) + sum(len(score.logits) for score in scores) == 3990
+
+
+def test_a_policy_of_ones_own_orders_the_requests():
+    order = []
+
+    class Shortest(DecodeFirst):
+        def rank(self, sequence, user_tokens, step):
+            if sequence.is_seated:
+                order.append(len(sequence.request.prompt))
+            return len(sequence.request.prompt)
+
+    with Engine.load(tiny_bundle(), policy=Shortest(), max_sequences=1) as engine:
+        engine.generate(random_prompts([30, 10, 20]), Sampling(max_tokens=1))
+    assert list(dict.fromkeys(order)) == [10, 20, 30]
 
 
 def test_one_bad_prompt_runs_nothing(engine):

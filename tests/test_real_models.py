@@ -2,16 +2,13 @@
 
 import functools
 import itertools
+import json
 
 import pytest
 import torch
 import transformers
 
 from sharkrun import Engine, Request, Sampling
-from sharkrun.runtime.bundle import Bundle
-from sharkrun.runtime.runner import LocalRunner
-from sharkrun.runtime.selection import Selection
-from sharkrun.scheduling import LlmTask, LlmTaskInput
 from tests.support import SMOL, exported, sharkrun
 
 LARGER = pytest.param("HuggingFaceTB/SmolLM2-360M-Instruct", marks=pytest.mark.slow)
@@ -70,11 +67,12 @@ def test_f32_gives_the_greedy_tokens_of_transformers(model):
 @both_models
 @pytest.mark.parametrize(("weights", "limit"), [(None, 5e-4), ("q8", 6e-3)])
 def test_divergence_from_transformers(model, weights, limit):
-    runner, divergences = LocalRunner(Bundle(exported(model, weights=weights)), pages=19), []
-    for tokens in passages(model):
-        row = LlmTaskInput(0, tuple(tokens), 0, tuple(range(19)), num_logits=len(tokens))
-        runner.run(LlmTask((row,)), [Selection()] * len(tokens))
-        got = torch.from_numpy(runner.logits()).double().log_softmax(-1)
+    with Engine.load(exported(model, weights=weights)) as engine:
+        # One more token, so that the last position is scored too.
+        scores = [list(engine.score([*tokens, 0], logits=True)) for tokens in passages(model)]
+    divergences = []
+    for tokens, chunks in zip(passages(model), scores, strict=True):
+        got = torch.cat([torch.from_numpy(each.logits) for each in chunks]).double().log_softmax(-1)
         with torch.no_grad():
             want = reference(model)(torch.tensor([tokens])).logits[0].double().log_softmax(-1)
         divergences.append((want.exp() * (want - got)).sum(-1))
@@ -102,10 +100,10 @@ def test_twenty_mixed_prompts_give_the_same_bits_under_any_load(model, weights):
         for n, prompt in enumerate(prompts(model, lengths))
     ]
     vmfb = exported(model, weights=weights)
-    with Engine.load(vmfb) as engine:
+    with Engine.load(vmfb, prefix_cache=False) as engine:
         alone = [engine.generate([request])[0].choices for request in requests]
     for options in ({}, {"token_budget": 7}, {"pages": 12, "threads": 3}):
-        with Engine.load(vmfb, **options) as engine:
+        with Engine.load(vmfb, prefix_cache=False, **options) as engine:
             assert [result.choices for result in engine.generate(requests)] == alone
             assert (engine.stats()["preemptions"] > 0) == ("pages" in options)
 
@@ -123,3 +121,48 @@ def test_the_command_line_answers_a_question_through_the_chat_template():
         text, chat = engine.generate([question, messages], Sampling(stop=" Paris"))
     assert text.prompt_token_ids == chat.prompt_token_ids == want
     assert text.text == done.stdout.partition(" Paris")[0]
+
+
+def test_every_policy_preemption_and_tier_gives_the_same_bits(tmp_path):
+    first, second, third = prompts(SMOL, [70, 60, 50])
+    sampling = Sampling(max_tokens=24, ignore_eos=True, logprobs=1, temperature=0.9, seed=4, n=2)
+    some = [first, second, first[:40] + third[:9], third]
+    requests = [Request(p, sampling, ttft_ms=900 - 200 * n, tbt_ms=60) for n, p in enumerate(some)]
+    vmfb = exported(SMOL, weights="q8")
+    with Engine.load(vmfb, prefix_cache=False, max_sequences=1, overlap=False) as engine:
+        cold = [result.choices for result in engine.generate(requests)]
+
+    def run(times, **options):
+        with Engine.load(vmfb, **options) as engine:
+            for _ in range(times):
+                results = engine.generate(requests)
+                assert [result.choices for result in results] == cold
+            return engine.stats(), [result.usage.cached_tokens for result in results]
+
+    for number, policy in enumerate(["decode-first", "prefill-first", "deadline"] * 2):
+        preempt = ["recompute", "swap"][number % 2]
+        options = {"policy": policy, "preempt": preempt, "overlap": number < 3}
+        stats, _ = run(1, pages=12, token_budget=32, **options)
+        assert stats["preemptions"] and bool(stats["swapped_pages"]) == (preempt == "swap")
+    whole_pages = [64, 48, 48, 48]
+    assert run(2)[1] == whole_pages
+    stats, cached = run(2, pages=7, host_pages=64)
+    assert stats["host_hit_pages"] and cached == whole_pages
+    assert run(1, disk_cache=tmp_path)[0]["disk_hit_pages"] == 0
+    stats, cached = run(1, disk_cache=tmp_path)
+    assert stats["disk_hit_pages"] and cached == whole_pages
+
+
+def test_perplexity_at_f32_is_that_of_transformers(tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    text = tokenizer.decode(prompts(SMOL, [900])[0]).replace("\r", "")
+    (tmp_path / "text").write_text(text)
+    vmfb = exported(SMOL, weights="f32", kv="f32")
+    done = sharkrun("perplexity", tmp_path / "text", "--vmfb", vmfb, "--context", 400, "--json")
+    windows = torch.tensor(tokenizer(text)["input_ids"]).split(400)
+    with torch.no_grad():
+        losses = [reference(SMOL)(w[None], labels=w[None]).loss * (len(w) - 1) for w in windows]
+    count = sum(len(window) - 1 for window in windows)
+    want, got = (sum(losses) / count).exp().item(), json.loads(done.stdout)
+    print(f"\nperplexity {got['perplexity']:.6f}, and {want:.6f} in transformers")
+    assert got == {"perplexity": pytest.approx(want, rel=1e-3), "tokens": count}

@@ -1,3 +1,4 @@
+import json
 import math
 
 import pytest
@@ -15,6 +16,11 @@ BAD = {
     "stop": ["", [""], [1], ["a"] * 65, "a" * 1025, 3],
     "ignore_eos": ["yes"],
     "logprobs": [-1, 21],
+    "stop_token_ids": [3, [[]], ["a"], [[1] * 65]],
+    "presence_penalty": [3, None],
+    "frequency_penalty": [-3],
+    "repetition_penalty": [0],
+    "logit_bias": [[1], {"a": 1}, {-1: 1}, {1: 101}],
 }
 
 
@@ -35,6 +41,8 @@ def test_absent_and_null_fields_take_the_defaults():
     [
         ({"prompt": "a", "max_token": 1}, "did you mean 'max_tokens'"),
         ({}, "either"),
+        ({"prompt": "a", "ttft_ms": -1}, "ttft_ms"),
+        ({"prompt": "a", "user": 5}, "user"),
         ({"prompt": "a", "messages": []}, "either"),
         ({"messages": "hello"}, "list of objects"),
     ],
@@ -42,3 +50,12 @@ def test_absent_and_null_fields_take_the_defaults():
 def test_a_malformed_request_is_refused(data, message):
     with pytest.raises(SharkrunError, match=message):
         Request.from_json(data)
+
+
+@pytest.mark.parametrize("prompt", ["a", [1, 2], [{"role": "user", "content": "a"}]])
+def test_a_request_round_trips_through_json(prompt):
+    sampling = Sampling(
+        seed=2**64 - 1, stop="x", stop_token_ids=[1, [2, 3]], logit_bias={5: -1.5}, logprobs=0
+    )
+    request = Request(prompt, sampling, True, cache_salt="s", ttft_ms=5, priority=-1, user="u")
+    assert Request.from_json(json.loads(json.dumps(request.to_json()))) == request

@@ -1,5 +1,6 @@
 """`sharkrun export`"""
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +28,8 @@ def run(arguments: Sequence[str]) -> int:
     if vmfb.suffix != VMFB:
         raise SharkrunError(f"the output's name must end in {VMFB}, and {vmfb} does not")
 
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     start = time.monotonic()
     try:
         with _progress() as report:
@@ -37,9 +40,8 @@ def run(arguments: Sequence[str]) -> int:
         raise SharkrunError(f"export needs {error.name}: install the `export` extra") from error
     size = sum(file.size for file in manifest.files.values())
     seconds = time.monotonic() - start
-    say(
-        f"Wrote {vmfb}: {manifest.weights}, {manifest.target}, {size >> 20} MiB, in {seconds:.0f} s"
-    )
+    what = f"{manifest.weights}, {manifest.target}, {size / 2**20:.1f} MiB"
+    say(f"Wrote {vmfb}: {what}, in {seconds:.0f} s")
     if TOKENIZER not in manifest.files:
         say("The checkpoint has no tokenizer.json, so this bundle takes only token ids")
     return 0

@@ -11,6 +11,8 @@ from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import KV, WEIGHTS, ExportOptions, read_recipe
 from sharkrun.requests import Sampling
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
 
 Flags = dict[str, tuple[Any, str, str]]  # A keyword's name: its type, placeholder and help.
 
@@ -29,6 +31,13 @@ _ENGINE: Flags = {
     "memory_fraction": (float, "F", "the pool's share of free memory (default: 0.8, up to 4 GiB)"),
     "token_budget": (int, "N", "most tokens in a step (default: 256)"),
     "max_sequences": (int, "N", "most sequences running at once (default: 256)"),
+    "max_chunked": (int, "N", "prompts that share a step evenly (default: 2)"),
+    "policy": (str, "NAME", "decode-first (default), prefill-first or deadline"),
+    "preempt": (str, "HOW", "recompute (default) or swap"),
+    "host_pages": (int, "N", "pages of host memory, for swap and the prefix cache"),
+    "disk_cache": (Path, "DIR", "keep the prefix cache on disk too"),
+    "disk_cache_gb": (float, "G", "its size (default: 10)"),
+    "trace": (Path, "FILE", "write a timeline that Perfetto opens"),
 }
 _SAMPLING: Flags = {
     "max_tokens": (int, "N", "default: until the answer or the context ends"),
@@ -38,6 +47,9 @@ _SAMPLING: Flags = {
     "min_p": (float, "P", "drop tokens less than P times as likely as the likeliest"),
     "seed": (int, "S", "makes the draws repeatable"),
     "logprobs": (int, "K", "with --json: log-probabilities, and K alternatives for each token"),
+    "presence_penalty": (float, "X", "taken from the logit of each token generated so far"),
+    "frequency_penalty": (float, "X", "the same, for each time that it was generated"),
+    "repetition_penalty": (float, "X", "scales down the logit of each token seen so far"),
 }
 
 
@@ -72,13 +84,29 @@ class Parser(argparse.ArgumentParser):
 
     def add_engine_flags(self) -> None:
         self.add_bundle_flags()
-        self.add_group("engine", _ENGINE)
+        add = self.add_group("engine", _ENGINE).add_argument
+        add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share no pages")
+        text = "plan each step while the last one runs (default: where that is faster)"
+        add("--overlap", action=argparse.BooleanOptionalAction, help=text)
 
     def add_sampling_flags(self) -> None:
         add = self.add_group("sampling", _SAMPLING).add_argument
         add("-n", type=int, metavar="N", help="choices for each prompt (default: 1)")
         add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
         add("--ignore-eos", action="store_true", help="go on past the end of the answer")
+        text = "end before these tokens; may be repeated"
+        add("--stop-token-ids", action="append", type=token_ids, metavar="ID[,ID]", help=text)
+        text = "add to a token's logit; may be repeated"
+        add("--logit-bias", action="append", type=token_bias, metavar="ID=X", help=text)
+
+
+def token_ids(text: str) -> list[int]:
+    return [int(token) for token in text.split(",")]
+
+
+def token_bias(text: str) -> tuple[int, float]:
+    token, _, bias = text.partition("=")
+    return int(token), float(bias)
 
 
 def flag(name: str) -> str:
@@ -106,8 +134,12 @@ def bundle_path(arguments: argparse.Namespace) -> Path:
 
 
 def load_engine(arguments: argparse.Namespace) -> Engine:
-    return Engine.load(bundle_path(arguments), **_given(arguments, _ENGINE))
+    options = _given(arguments, (each.name for each in fields(EngineOptions)))
+    checked = EngineOptions(**options)  # Before a first export, which takes a while.
+    return Engine(Bundle(bundle_path(arguments)), checked)
 
 
 def sampling(arguments: argparse.Namespace) -> Sampling:
-    return Sampling(**_given(arguments, (each.name for each in fields(Sampling))))
+    given = _given(arguments, (each.name for each in fields(Sampling)))
+    given["logit_bias"] = dict(given.get("logit_bias", ()))
+    return Sampling(**given)

@@ -22,6 +22,8 @@ _EPILOG = """\
 other commands, each with its own --help:
   sharkrun export MODEL -o model.vmfb    compile a model into a bundle
   sharkrun inspect --vmfb model.vmfb     describe a bundle
+  sharkrun chat --vmfb model.vmfb        talk to it
+  sharkrun perplexity FILE --vmfb ...    score a text
 
 example:
   sharkrun --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
@@ -35,11 +37,9 @@ def run(arguments: Sequence[str]) -> int:
         (f"prompt {number}", partial(Request, text, sampling, parsed.raw))
         for number, text in enumerate(parsed.prompt, start=1)
     ]
-    if parsed.prompts is not None:
-        stream = open_prompts(parsed.prompts)
-        entries = itertools.chain(
-            entries, read_prompts(stream, parsed.prompts, sampling, parsed.raw)
-        )
+    for name in parsed.prompts:
+        more = read_prompts(open_prompts(name), name, sampling, parsed.raw)
+        entries = itertools.chain(entries, more)
 
     status = 0
     with flags.load_engine(parsed) as engine:
@@ -63,15 +63,23 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = flags.Parser("sharkrun", "Generates text from a compiled model.", _EPILOG)
     add = parser.add_argument_group("input and output").add_argument
     add("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
-    add("--prompts", metavar="FILE", help="one prompt a line, or JSON Lines; - is standard input")
+    add(
+        "--prompts",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="one prompt a line, or JSON Lines; - is standard input",
+    )
     add("--raw", action="store_true", help="do not apply the chat template")
     add("--json", action="store_true", help="one line for each request, in input order")
     add("--stats", action="store_true", help="counts, as the last line of standard error")
     parser.add_sampling_flags()
     parser.add_engine_flags()
     parsed = parser.parse_args(arguments)
-    if not parsed.prompt and parsed.prompts is None:
+    if not parsed.prompt and not parsed.prompts:
         parser.error("give --prompt TEXT or --prompts FILE")
+    if parsed.logprobs is not None and not parsed.json:
+        say("Log-probabilities are shown only with --json")
     return parsed
 
 

@@ -5,22 +5,30 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from pathlib import Path
 from types import FrameType
 
 from sharkrun.cli.terminal import complain
-from sharkrun.errors import SharkrunError, require_known
+from sharkrun.errors import SharkrunError
 
-COMMANDS = ("export", "inspect")
+COMMANDS = ("chat", "export", "inspect", "perplexity")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    signal.signal(signal.SIGTERM, _terminate)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _terminate)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # The shell closed it.
+            setattr(sys, name, Path(os.devnull).open(mode))  # noqa: SIM115 (it stays open)
     try:
         command = "generate"
         if arguments and not arguments[0].startswith("-"):
             command = arguments.pop(0)
-            require_known("command", [command], COMMANDS)
+        if command not in (*COMMANDS, "generate"):
+            complain(f"unknown command {command!r}: use --prompt, or {', '.join(COMMANDS)}")
+            return 2
         status: int = import_module(f"sharkrun.cli.{command}").run(arguments)
         sys.stdout.flush()
     except SharkrunError as error:

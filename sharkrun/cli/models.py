@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from dataclasses import replace
@@ -72,8 +73,11 @@ def _export(options: ExportOptions, vmfb: Path) -> None:
     model = given.pop("model")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     command = [sys.executable, "-P", "-m", "sharkrun.export", f"-o{vmfb}", *flags, "--", model]
+    # The child inherits a deaf ear for Ctrl-C, and is ended from here.
+    handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as child:
         try:
+            signal.signal(signal.SIGINT, handler)
             status = child.wait()
         finally:
             child.terminate()

@@ -36,6 +36,8 @@ def read_prompts(
         if line.strip(" \t\n\x1a"):
             if not count and not name.lower().endswith(".txt"):
                 is_json = is_json or bool(re.match(r'\s*\{\s*"', line))
+            if not count and re.match(r"\s*\[" + ("" if is_json else r'\s*\{\s*"'), line):
+                raise SharkrunError(f"{label} is a JSON array: give one object on each line")
             count += 1
             yield f"{label}, line {number}", partial(read, line.removesuffix("\n"), is_json)
     if not count:

@@ -43,6 +43,11 @@ class Checkpoint:
                     view = file.get_slice(name)
                     self._headers[name] = path, tuple(view.get_shape()), view.get_dtype()
 
+        # As in transformers, a stored head that differs from the embedding overrules the config.
+        pair = "lm_head.weight", "model.embed_tokens.weight"
+        if self.config.get("tie_word_embeddings") and self._headers.keys() >= set(pair):
+            self.config["tie_word_embeddings"] = torch.equal(*map(self.tensor, pair))
+
     def native_kind(self) -> str:
         """The matrices' precision, or f32 if they differ."""
         kinds = {kind for _, shape, kind in self._headers.values() if len(shape) == 2}
@@ -102,12 +107,13 @@ class Checkpoint:
         return found
 
     def sampling(self) -> dict[str, Any]:
-        """The defaults that the model's authors gave, if they asked for sampling."""
+        """The defaults that the model's authors gave. The filters count only if they sample."""
         given = self._optional("generation_config.json")
-        if not given.get("do_sample"):
-            return {}
-        names = ("temperature", "top_k", "top_p", "min_p")
-        defaults = {"temperature": 1.0} | {n: given[n] for n in names if given.get(n) is not None}
+        names, defaults = ["repetition_penalty"], {}
+        if given.get("do_sample"):
+            names += ["temperature", "top_k", "top_p", "min_p"]
+            defaults["temperature"] = 1.0
+        defaults |= {name: given[name] for name in names if given.get(name) is not None}
         try:
             Sampling(**defaults)  # type: ignore[arg-type]
         except SharkrunError as error:
@@ -134,7 +140,8 @@ def _open(path: Path) -> Any:
     try:
         return safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
-        raise SharkrunError(f"{path} is truncated or damaged: {error}") from error
+        cause = "truncated, damaged, or a Git LFS pointer"
+        raise SharkrunError(f"{path} is {cause} ({error}): download it again") from error
 
 
 def _download(model: str, names: list[str]) -> Path:
@@ -143,7 +150,8 @@ def _download(model: str, names: list[str]) -> Path:
     except hub_errors.HFValidationError as error:
         raise SharkrunError(f"{model} is neither a folder nor a Hugging Face id") from error
     except Exception as error:  # The hub client passes on its HTTP library's own errors too.
+        cause = str(error).strip().partition("\n")[0]
         raise SharkrunError(
-            f"{model} is not a folder, and cannot be downloaded from Hugging Face: "
-            + str(error).strip().partition("\n")[0]
+            f"{model} is not a folder, and cannot be downloaded from Hugging Face ({cause}): "
+            "check its spelling, your access to it, and the network"
         ) from error

@@ -15,7 +15,7 @@ class Config:
     def get(self, name: str, default: Any = None) -> Any:
         value = self.settings.get(name, default)
         if value is None:
-            raise SharkrunError(f"config.json does not give {name}")
+            raise SharkrunError(f"config.json does not give {name}: add it")
         return value
 
     def size(self, name: str, limit: int, default: int | None = None) -> int:

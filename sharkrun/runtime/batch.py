@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from sharkrun.runtime.selection import Selected, Selection
 from sharkrun.runtime.signature import Edit, Pick, Picked, Row, mask_width
-from sharkrun.scheduling import LlmTask
+from sharkrun.scheduling import Earlier, LlmTask
 
 Array = NDArray[np.int32]
 _PICK, _EDIT = struct.Struct("<ififfQiiiii"), struct.Struct("<iff")
@@ -22,7 +22,7 @@ def pack(task: LlmTask, selections: Sequence[Selection], vocab_size: int) -> lis
     rows = np.zeros((len(task.rows), width), np.int32)
     for into, row in zip(rows, task.rows, strict=True):
         into[: Row.PAGES + len(row.pages)] = (len(tokens), row.start_position, *row.pages)
-        tokens += row.tokens
+        tokens += [-1 - each.index if isinstance(each, Earlier) else each for each in row.tokens]
         sources += range(len(tokens) - row.num_logits, len(tokens))
 
     picks: list[bytes] = []

@@ -9,7 +9,7 @@ import iree.runtime as iree
 from iree.runtime.version import VERSION as _IREE_BUILD
 
 from sharkrun.errors import SharkrunError
-from sharkrun.files import open_binary
+from sharkrun.files import is_unicode, open_binary
 from sharkrun.runtime import cpu, signature
 from sharkrun.runtime.device import IREE_ERRORS, reason
 from sharkrun.runtime.manifest import FileRecord, Manifest
@@ -36,6 +36,8 @@ class Bundle:
         self.path = Path(vmfb)
         if self.path.is_dir():
             raise SharkrunError(f"{vmfb} is a folder: name a .vmfb file, or use --model")
+        if self.path.suffix != VMFB or not is_unicode(str(self.path)):
+            raise SharkrunError(f"{vmfb} is not a bundle's name, which is UTF-8 and ends in {VMFB}")
         manifest = sibling(self.path, MANIFEST)
         if not manifest.exists():
             if not self.path.exists():

@@ -1,5 +1,6 @@
 """The IREE runtime: a device, the arrays on it, and a module loaded onto it."""
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -39,6 +40,9 @@ class DeviceArray:
         del self.view  # First: IREE crashes if a buffer is freed after its device.
 
 
+Span = tuple[DeviceArray, int, int]  # An offset and a length in it, in bytes.
+
+
 class Device:
     def __init__(self, uri: str, threads: int | None = None) -> None:
         driver = uri.partition(":")[0]
@@ -54,18 +58,20 @@ class Device:
         except IREE_ERRORS as error:
             raise SharkrunError(f"cannot open device {uri!r}: {reason(error)}") from error
         # IREE crashes unless these are freed from last to first, which is how a tuple does it.
-        self._handles = made, hal, hal.create_semaphore(0)
-        self._time = 0
+        self._handles = made, hal
 
     @property
     def hal(self) -> iree.HalDevice:
         return self._handles[1]
 
     @property
+    def names(self) -> list[str]:
+        """Of all this driver's devices: IREE does not say which one it opened."""
+        return [each["name"] for each in self._handles[0].query_available_devices()]
+
+    @property
     def is_llvmpipe(self) -> bool:
-        """Whether this is surely Mesa's software Vulkan device: IREE names only the list."""
-        names = [each["name"] for each in self._handles[0].query_available_devices()]
-        return all("llvmpipe" in name for name in names)
+        return all("llvmpipe" in name for name in self.names)
 
     def allocate(self, shape: Sequence[int], element: str) -> DeviceArray:
         """Uninitialised. On a CPU it takes no memory until it is touched."""
@@ -87,15 +93,50 @@ class Device:
         return DeviceArray(view, self)
 
     def download(self, array: DeviceArray, dtype: Any) -> NDArray[Any]:
-        buffer = array.view.get_buffer()
-        if not self.is_cpu:  # `DeviceArray.to_host` fails on Vulkan, over pointer alignment.
-            usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
-            staging = self.hal.allocator.allocate_buffer(_READABLE, usage, buffer.byte_length())
-            semaphore, self._time = self._handles[2], self._time + 1
-            self.hal.queue_copy(buffer, staging, [], [(semaphore, self._time)])
-            semaphore.wait(self._time)
-            buffer = staging
-        return np.array(buffer.map().asarray(array.view.shape, np.dtype(dtype)))
+        whole = array, 0, array.view.byte_length
+        return self._gather([whole]).view(dtype).reshape(array.view.shape)
+
+    def read(self, spans: Sequence[Span]) -> bytes:
+        if self.is_cpu and len(spans) == 1:
+            return _mapped(*spans[0]).tobytes()
+        return self._gather(spans).tobytes()
+
+    def write(self, spans: Sequence[Span], data: bytes) -> None:
+        """Fills the spans from `data`, in order."""
+        starts = list(itertools.accumulate((size for _, _, size in spans), initial=0))
+        if self.is_cpu:
+            for span, start in zip(spans, starts, strict=False):
+                _mapped(*span)[:] = np.frombuffer(data, np.uint8, span[2], start)
+            return
+        staging = self.hal.allocator.allocate_host_staging_buffer_copy(self.hal, data)
+        commands = iree.HalCommandBuffer(self.hal)
+        for (array, offset, size), start in zip(spans, starts, strict=False):
+            commands.copy(staging, array.view.get_buffer(), start, offset, size)
+        self._execute(commands)
+
+    def _gather(self, spans: Sequence[Span]) -> NDArray[np.uint8]:
+        if self.is_cpu:
+            return np.concatenate([_mapped(*span) for span in spans])
+        # Through a buffer of our own: `to_host` fails on Vulkan, over pointer alignment.
+        starts = list(itertools.accumulate((size for _, _, size in spans), initial=0))
+        usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
+        staging = self.hal.allocator.allocate_buffer(_READABLE, usage, starts[-1])
+        commands = iree.HalCommandBuffer(self.hal)
+        for (array, offset, size), start in zip(spans, starts, strict=False):
+            commands.copy(array.view.get_buffer(), staging, offset, start, size)
+        self._execute(commands)
+        return np.array(staging.map().asarray([starts[-1]], np.dtype(np.uint8)))
+
+    def _execute(self, commands: iree.HalCommandBuffer) -> None:
+        commands.end()
+        semaphore = self.hal.create_semaphore(0)
+        self.hal.queue_execute(commands, [], [(semaphore, 1)])
+        semaphore.wait(1)
+
+
+def _mapped(array: DeviceArray, offset: int, size: int) -> NDArray[np.uint8]:
+    whole = array.view.map().asarray([array.view.byte_length], np.dtype(np.uint8))
+    return whole[offset : offset + size]
 
 
 def reason(error: Exception) -> str:

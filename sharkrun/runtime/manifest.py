@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import types
 import typing
@@ -14,6 +15,8 @@ from sharkrun.files import read_object
 
 FORMAT = "sharkrun-bundle"
 VERSION = 1
+# These are checked against the files and the machine, and a rebuild replaces them.
+_UNSUMMED = {"checksum", "files", "iree_version", "cpu_architecture", "cpu_features"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,8 @@ class Manifest:
     files: dict[str, FileRecord]  # By suffix.
 
     def dumps(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1) + "\n"
+        data = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        return json.dumps(data | {"checksum": _checksum(data)}, indent=1) + "\n"
 
     @staticmethod
     def read(path: Path) -> Manifest:
@@ -69,13 +73,16 @@ class Manifest:
             )
         try:
             manifest: Manifest = _convert(data, Manifest, "the manifest")
-            sizes = [manifest.vocab_size, manifest.max_context, manifest.page_size]
-            sizes += [len(manifest.cache), *(buffer.page_elements for buffer in manifest.cache)]
-            require(min(sizes) > 0, "each size", min(sizes), "positive")
-            require(manifest.kv in ("f16", "bf16", "f32"), "kv", manifest.kv, "f16, bf16 or f32")
+            if data.get("checksum") != _checksum(data):
+                raise SharkrunError("it has changed since the export, and does not fit the VMFB")
         except SharkrunError as error:
             raise SharkrunError(f"{path} is damaged: {error}") from error
         return manifest
+
+
+def _checksum(data: dict[str, Any]) -> str:
+    described = {name: value for name, value in data.items() if name not in _UNSUMMED}
+    return hashlib.sha256(json.dumps(described, sort_keys=True).encode()).hexdigest()
 
 
 def _convert(value: Any, kind: Any, name: str) -> Any:

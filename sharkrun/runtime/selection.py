@@ -6,6 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from sharkrun.requests import TopLogprobs
 
 
@@ -26,6 +29,15 @@ class Selected(NamedTuple):
     token: int
     logprob: float
     top: TopLogprobs
+
+
+class Outcome(NamedTuple):
+    """Of a task: a result for each selection, and its row of logits if they were asked for."""
+
+    selected: list[Selected]
+    logits: NDArray[np.float32] | None
+    start: float
+    seconds: float
 
 
 def draw_key(seed: int, choice: int, position: int) -> int:

@@ -5,23 +5,50 @@ A request becomes one sequence for each choice. A sequence has tokens, and two m
 Scheduling is letting those marks catch up with the tokens, within a budget of tokens for each
 step and a pool of pages. Each result adds a token, until the sequence finishes.
 
-Sequences hold pages in order of arrival, and only an older one takes pages from a younger one.
-The oldest always fits the pool, so it always advances, and so in turn does every other.
+Computed pages are named by a hash of the tokens up to them, and a sequence starts from whatever
+it finds under its names. That one mechanism is the prefix cache, the sharing between choices,
+and the return from preemption.
+
+A policy orders the line. Once seated, a sequence takes pages only from those seated after it,
+and the most senior always fits the pool. So it advances, and so in turn does every other.
 """
 
+from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
+from sharkrun.scheduling.policies import Deadline, DecodeFirst, Policy, PrefillFirst, Progress, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
-from sharkrun.scheduling.scheduler import Runner, Scheduler, Stats
-from sharkrun.scheduling.tasks import Event, LlmRequest, LlmTask, LlmTaskInput
+from sharkrun.scheduling.scheduler import Runner, Scheduler
+from sharkrun.scheduling.tasks import (
+    Earlier,
+    Event,
+    LlmRequest,
+    LlmTask,
+    LlmTaskInput,
+    Load,
+    Location,
+    Stats,
+    Transfer,
+)
 
 __all__ = [
     "ChunkedPrefillScheduler",
+    "CostModel",
+    "Deadline",
+    "DecodeFirst",
     "DecodeScheduler",
+    "Earlier",
     "Event",
     "LlmRequest",
     "LlmTask",
     "LlmTaskInput",
+    "Load",
+    "Location",
+    "Policy",
+    "PrefillFirst",
+    "Progress",
     "Runner",
     "Scheduler",
     "Stats",
+    "Step",
+    "Transfer",
 ]

@@ -3,34 +3,49 @@
 import bisect
 from collections.abc import Callable
 
-from sharkrun.scheduling.pages import PagePool
-from sharkrun.scheduling.sequences import Plan, Sequence
+from sharkrun.scheduling.pages import PageCache
+from sharkrun.scheduling.sequences import PATIENCE, Plan, Sequence
 
 
 class DecodeScheduler:
-    def __init__(self, pool: PagePool, preempt_younger: Callable[[Sequence], None]) -> None:
-        self._pool, self._preempt_younger = pool, preempt_younger
-        self.running: list[Sequence] = []  # Oldest first.
+    def __init__(self, cache: PageCache, preempt_junior: Callable[[Sequence], bool]) -> None:
+        self._cache, self._preempt_junior = cache, preempt_junior
+        self.running: list[Sequence] = []  # The most senior first.
+        self._num_skips = 0  # Steps in a row that left some out.
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.running, sequence)
+        bisect.insort(self.running, sequence, key=lambda each: each.seniority)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self.running.remove(sequence)
 
-    def fill(self, plan: Plan) -> None:
-        # Preemption shortens the list only behind this loop's place, so no row is ever undone.
-        for sequence in self.running:
-            if plan.budget and sequence.num_unplanned and self._has_slot(sequence):
-                plan.add(sequence, 1)
+    @property
+    def is_overdue(self) -> bool:
+        return self._num_skips >= PATIENCE
 
-    def _has_slot(self, sequence: Sequence) -> bool:
-        """The youngest has nobody to take a page from, and waits with its work intact."""
-        if sequence.planned < len(sequence.pages) * self._pool.page_size:
-            return True
-        if not self._pool.num_free:
-            self._preempt_younger(sequence)
-        page = self._pool.take(1)
-        sequence.pages += page or ()
-        return page is not None
+    def ready(self, plan: Plan) -> list[Sequence]:
+        """Those with a token to feed and a slot for it. The token may still be in the making."""
+        ready, size = [], self._cache.page_size
+        # Preemption shortens the list only after this loop's place, so no choice is ever undone.
+        for sequence in self.running:
+            at = sequence.planned
+            if (
+                at < len(sequence.tokens)
+                or (sequence.latest[0] == plan.number - 1 and at + 1 < sequence.max_length)
+            ) and (at < len(sequence.pages) * size or self._grow(sequence)):
+                ready.append(sequence)
+        return ready
+
+    def fill(self, plan: Plan, ready: list[Sequence], budget: int) -> None:
+        for sequence in ready[:budget]:
+            plan.add(sequence, 1)
+        self._num_skips = self._num_skips + 1 if budget < len(ready) else 0
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """The most junior has nobody to take a page from, and waits with its work intact."""
+        while not self._cache.device.num_free:
+            if not self._preempt_junior(sequence):
+                return False
+        self._cache.grow(sequence)
+        return True

@@ -1,58 +1,114 @@
-"""Admits waiting sequences and cuts their tokens into chunks."""
+"""Seats waiting sequences and cuts their tokens into chunks."""
 
-import heapq
+import itertools
+from typing import Any
 
-from sharkrun.scheduling.pages import PagePool
-from sharkrun.scheduling.sequences import Plan, Sequence
+from sharkrun.scheduling.line import Line, Rank
+from sharkrun.scheduling.pages import PageCache
+from sharkrun.scheduling.sequences import PATIENCE, Plan, Sequence
+from sharkrun.scheduling.tasks import Load, Stats
 
 
 class ChunkedPrefillScheduler:
-    def __init__(self, pool: PagePool, max_chunked: int) -> None:
-        self._pool, self._max_chunked = pool, max_chunked
-        self._waiting: list[Sequence] = []  # A heap, so a preempted sequence keeps its place.
-        self._queued: set[Sequence] = set()  # Those of the heap that have not been removed.
+    def __init__(self, cache: PageCache, max_chunked: int, rank: Rank, stats: Stats) -> None:
+        self._cache, self._max_chunked, self._rank, self._stats = cache, max_chunked, rank, stats
+        self._line = Line()
+        self._following: set[Sequence] = set()  # Waiting for pages that another is computing.
+        self._loading: dict[Load, Sequence] = {}
         self.chunking: list[Sequence] = []
+        self.user_floor = 0  # Where a new user's count of tokens starts.
+        self._seniorities = itertools.count(1)
+        self._num_skips = 0  # Steps in a row without the most senior prompt.
 
     def add(self, sequence: Sequence) -> None:
-        heapq.heappush(self._waiting, sequence)
-        self._queued.add(sequence)
+        self._line.add(sequence, self._rank)
 
     def remove(self, sequence: Sequence) -> None:
-        self._queued.discard(sequence)
+        self._line.remove(sequence)
+        self._following.discard(sequence)
+        self._loading = {load: each for load, each in self._loading.items() if each is not sequence}
         if sequence in self.chunking:
             self.chunking.remove(sequence)
 
-    def fill(self, plan: Plan, num_seats: int) -> list[Sequence]:
+    @property
+    def is_overdue(self) -> bool:
+        return self._num_skips >= PATIENCE
+
+    def admit(self, num_seats: int) -> None:
+        """Seats sequences in turn, while each would be among the prompts being chunked."""
+        while self._cache.woken:
+            if (woken := self._cache.woken.pop()) in self._following:
+                self._following.remove(woken)
+                self.add(woken)
+        while self._line and num_seats > sum(
+            map(len, (self._following, self._loading, self.chunking))
+        ):
+            sequence, is_owed = self._line.first(self._rank)
+            own = self._standing(sequence)
+            ahead = sum(self._standing(each) <= own for each in self.chunking)
+            if ahead >= self._max_chunked and not is_owed:
+                return
+            if self._cache.wait_for_another(sequence):
+                self._line.call(sequence)
+                self._following.add(sequence)
+            elif self._cache.seat(sequence):
+                self._line.call(sequence)
+                self._start(sequence)
+            else:
+                return
+
+    def loaded(self, load: Load, count: int) -> None:
+        self._cache.end_load(load, count)
+        if sequence := self._loading.pop(load, None):
+            sequence.planned = sequence.computed = sequence.computed + count * self._cache.page_size
+            self._cache.publish(sequence)
+            self._begin_chunks(sequence)
+
+    def fill(self, plan: Plan, budget: int, num_seats: int) -> list[Sequence]:
         """Spends the budget, and hands over the sequences whose last chunk it has planned.
 
-        The prompts being chunked share the budget evenly. What a short one leaves goes to the
-        others, and its place to the next in line.
+        What a short prompt leaves goes to the others, and its place to the next in line.
         """
         done: list[Sequence] = []
-        while plan.budget:
-            self._admit(min(self._max_chunked, num_seats - len(done)))
-            if not self.chunking:
-                break
-            shortest = min(self.chunking, key=lambda sequence: sequence.num_unplanned)
-            if shortest.num_unplanned > max(plan.budget // len(self.chunking), 1):
-                for index, sequence in enumerate(self.chunking):
-                    if plan.budget:
-                        plan.add(sequence, -(-plan.budget // (len(self.chunking) - index)))
-            else:
-                plan.add(shortest, shortest.num_unplanned)
-            done += [sequence for sequence in self.chunking if not sequence.num_unplanned]
-            self.chunking = [sequence for sequence in self.chunking if sequence.num_unplanned]
+        senior = min(self.chunking, key=lambda sequence: sequence.seniority, default=None)
+        before = senior and senior.planned
+        while budget and self.chunking:
+            sharing = [senior] if senior and self.is_overdue and not done else self._best()
+            shortest = min(sharing, key=lambda sequence: sequence.num_unplanned)
+            if shortest.num_unplanned <= budget // len(sharing):
+                sharing = [shortest]
+            for index, sequence in enumerate(sharing):
+                if count := min(-(-budget // (len(sharing) - index)), sequence.num_unplanned):
+                    plan.add(sequence, count)
+                    budget -= count
+                if not sequence.num_unplanned:
+                    self.chunking.remove(sequence)
+                    done.append(sequence)
+            if budget:
+                self.admit(num_seats - len(done))
+        self._num_skips = self._num_skips + 1 if senior and senior.planned == before else 0
         return done
 
-    def _admit(self, limit: int) -> None:
-        """In order, and only with pages for every known token, so that no chunk has to wait."""
-        while self._waiting and len(self.chunking) < limit:
-            first = self._waiting[0]
-            if first in self._queued:
-                pages = self._pool.take(len(first.tokens))
-                if pages is None:
-                    return
-                first.pages = pages
-                self._queued.remove(first)
-                self.chunking.append(first)
-            heapq.heappop(self._waiting)
+    def _standing(self, sequence: Sequence) -> Any:
+        return self._rank(sequence, sequence.group.account.tokens)
+
+    def _best(self) -> list[Sequence]:
+        ranks = {sequence: self._standing(sequence) for sequence in self.chunking}
+        best = min(ranks.values())
+        equals = (sequence for sequence, rank in ranks.items() if rank == best)
+        return sorted(equals, key=lambda sequence: sequence.seniority)[: self._max_chunked]
+
+    def _start(self, sequence: Sequence) -> None:
+        if not sequence.seniority:
+            sequence.seniority = next(self._seniorities)
+            self.user_floor = sequence.group.account.tokens
+        if load := self._cache.start_load(sequence):
+            self._loading[load] = sequence
+        else:
+            self._begin_chunks(sequence)
+
+    def _begin_chunks(self, sequence: Sequence) -> None:
+        if sequence.group.cached_tokens is None:
+            sequence.group.cached_tokens = sequence.computed
+            self._stats.cached_tokens += sequence.computed
+        self.chunking.append(sequence)

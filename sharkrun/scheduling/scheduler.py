@@ -1,33 +1,26 @@
 """The scheduler that callers use: submit, cancel, plan, commit."""
 
+import hashlib
 import itertools
 from collections import deque
 from collections.abc import Hashable
 from collections.abc import Sequence as Items
-from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
-from sharkrun.errors import SharkrunError, require_integer
+from sharkrun.errors import SharkrunError, require, require_integer, require_known
+from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
-from sharkrun.scheduling.pages import PagePool
+from sharkrun.scheduling.pages import PageCache
+from sharkrun.scheduling.policies import POLICIES, Policy, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
-from sharkrun.scheduling.sequences import Plan, Sequence
-from sharkrun.scheduling.tasks import Event, LlmRequest, LlmTask
+from sharkrun.scheduling.sequences import Account, Group, Plan, Sequence
+from sharkrun.scheduling.tasks import Event, LlmRequest, LlmTask, Load, Stats
 
 Results = Items[Items[int]]  # For each row, a token for each of the logits that it wanted.
 
 
 class Runner(Protocol):
     def run(self, task: LlmTask) -> Results: ...
-
-
-@dataclass
-class Stats:
-    steps: int = 0
-    preemptions: int = 0
-    swapped_pages: int = 0
-    prefill_tokens: int = 0  # Tokens recomputed after a preemption count again.
-    decode_tokens: int = 0
 
 
 class Scheduler:
@@ -40,44 +33,68 @@ class Scheduler:
         token_budget: int = 256,
         max_sequences: int = 256,
         max_chunked: int = 2,
+        policy: str | Policy = "decode-first",
+        preempt: str = "recompute",
+        prefix_cache: bool = True,
+        host_pages: int = 0,
+        disk: bool = False,
     ) -> None:
-        for name, value in list(locals().items()):
-            if name != "self":
-                require_integer(name, value, 1, 2**31)
+        sizes = {"num_pages": num_pages, "page_size": page_size, "max_context": max_context}
+        sizes |= {"token_budget": token_budget, "max_sequences": max_sequences}
+        for name, value in (sizes | {"max_chunked": max_chunked}).items():
+            require_integer(name, value, 1, 2**31)
+        require_integer("host_pages", host_pages, 0, 2**31)
+        require(preempt in ("recompute", "swap"), "preempt", preempt, "recompute or swap")
+        if isinstance(policy, str):
+            require_known("policy", [policy], POLICIES)
+            policy = POLICIES[policy]
+        require(isinstance(policy, Policy), "policy", policy, "a name or a Policy")
+
         self.stats = Stats()
-        self._pool = PagePool(num_pages, page_size)
+        self.capacity = min(max_context, num_pages * page_size)  # The longest prompt.
         self._max_context, self._token_budget = max_context, token_budget
-        # No more than the budget, so that every admitted sequence can advance in every step.
+        self._policy, self._swaps, self._shares = policy, preempt == "swap", prefix_cache
+        # No more than the budget, so that every seated sequence can advance in every step.
         self._num_seats = min(max_sequences, token_budget)
-        self._prefill = ChunkedPrefillScheduler(self._pool, max_chunked)
-        self._decode = DecodeScheduler(self._pool, self._preempt_younger)
-        self._live: dict[Hashable, dict[int, Sequence]] = {}
+        self._cache = PageCache(num_pages, page_size, host_pages, disk, self.stats)
+        self._prefill = ChunkedPrefillScheduler(self._cache, max_chunked, self._rank, self.stats)
+        self._decode = DecodeScheduler(self._cache, self._preempt_junior)
+        self._step = Step(0.0, token_budget, (), (), CostModel())
+        self._groups: dict[Hashable, Group] = {}
+        self._accounts: dict[str | None, Account] = {}
+        self._paused: set[Group] = set()
         self._in_flight: deque[tuple[LlmTask, Plan]] = deque()
-        self._arrivals = itertools.count()
+        self._preempted: list[Hashable] = []
+        self._tickets = itertools.count()
+        self._num_tasks = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._live and not self._in_flight
+        return not (self._groups or self._in_flight or self._cache.transfers)
 
     @property
     def num_free_pages(self) -> int:
-        return self._pool.num_free
+        return self._cache.device.num_free
+
+    def page_counts(self) -> dict[str, int]:
+        device, host = self._cache.device, self._cache.host
+        counts = len(device.holds), device.num_idle, len(host.holds), host.num_idle
+        return dict(zip(("held", "cached", "host_held", "host_cached"), counts, strict=True))
 
     def check(self, request: LlmRequest) -> None:
         """Refuses a request that could never run. It reads no state, so any thread may call it."""
-        length, pool = len(request.prompt), self._pool
-        if not length:
-            raise SharkrunError("the prompt is empty")
+        length, pool, size = len(request.prompt), self._cache.device, self._cache.page_size
+        if length <= request.score:
+            raise SharkrunError("scoring needs two tokens" if length else "the prompt is empty")
         if length > self._max_context:
             raise SharkrunError(
                 f"the prompt has {length} tokens, but the context holds {self._max_context}: "
                 "shorten it"
             )
-        if length > pool.num_pages * pool.page_size:
+        if length > self.capacity:
             raise SharkrunError(
-                f"the prompt has {length} tokens, but the pool holds "
-                f"{pool.num_pages * pool.page_size} ({pool.num_pages} pages of {pool.page_size}): "
-                "shorten it, or raise --pages"
+                f"the prompt has {length} tokens, but the pool holds {self.capacity} "
+                f"({pool.num_pages} pages of {size}): shorten it, or raise --pages"
             )
         require_integer("n", request.n, 1, 2**16)
         if request.max_tokens is not None:
@@ -85,89 +102,161 @@ class Scheduler:
 
     def submit(self, request: LlmRequest) -> None:
         self.check(request)
-        if request.task_id in self._live:
+        if request.task_id in self._groups:
             raise SharkrunError(f"request {request.task_id!r} is already running")
-        # The last token is never fed back, so it needs no slot.
-        max_length = min(self._max_context, self._pool.num_pages * self._pool.page_size) + 1
-        if request.max_tokens is not None:
-            max_length = min(max_length, len(request.prompt) + request.max_tokens)
-        choices = self._live[request.task_id] = {}
-        for n in range(request.n):
-            choices[n] = Sequence(request, n, next(self._arrivals), [*request.prompt], max_length)
-            self._prefill.add(choices[n])
+        account = self._accounts.setdefault(request.user, Account(self._prefill.user_floor))
+        account.num_requests += 1
+        is_private = request.score or not self._shares
+        seed = b"own %d" % next(self._tickets) if is_private else b"salt " + request.cache_salt
+        group = Group(request, account, hashlib.sha256(seed).digest(), is_private)
+        self._groups[request.task_id] = group
+
+        # The last token, scored or generated, is never fed in, so it needs no slot.
+        prompt, length = request.prompt, len(request.prompt)
+        max_length = min(self.capacity + 1, length + (request.max_tokens or self.capacity))
+        limits = (0, 0) if request.score else (max_length, length - 1)
+        for choice in range(request.n):
+            tokens = [*prompt[:-1]] if request.score else [*prompt]
+            sequence = Sequence(group, request, choice, next(self._tickets), tokens, *limits)
+            group.choices[choice] = sequence
+            self._prefill.add(sequence)
+        if request.n > 1 and not request.score:
+            group.stem = self._cache.tail(group.choices[0], length - 1)
 
     def cancel(self, task_id: Hashable, choice: int | None = None) -> None:
         """Ends a request, or one of its choices. What has already ended is left alone."""
-        for sequence in list(self._live.get(task_id, {}).values()):
-            if choice in (None, sequence.choice):
-                self._finish(sequence)
+        if group := self._groups.get(task_id):
+            for sequence in list(group.choices.values()):
+                if choice in (None, sequence.choice):
+                    self._finish(sequence)
+
+    def pause(self, task_id: Hashable) -> None:
+        """Takes a request out until `resume`, for a reader that has fallen behind."""
+        if group := self._groups.get(task_id):
+            self._paused.add(group)
+            for sequence in group.choices.values():
+                self._unseat(sequence)
+
+    def resume(self, task_id: Hashable) -> None:
+        if (group := self._groups.get(task_id)) and group in self._paused:
+            self._paused.remove(group)
+            for sequence in group.choices.values():
+                self._prefill.add(sequence)
 
     def plan(self, now: float = 0.0) -> LlmTask:
         """The next task. It may be asked for before earlier ones are committed."""
-        plan = Plan(self._token_budget)
-        self._decode.fill(plan)
-        num_decodes = len(plan.rows)
-        for sequence in self._prefill.fill(plan, self._num_seats - len(self._decode.running)):
-            self._decode.add(sequence)
-        task = LlmTask(tuple(plan.rows))
+        plan, budget, cache = Plan(self._num_tasks), self._token_budget, self._cache
+        prefill, decode = self._prefill, self._decode
+        self._step = Step(now, budget, (), (), self._step.costs)
+        ready = decode.ready(plan)
+        num_seats = self._num_seats - len(decode.running)
+        prefill.admit(num_seats)
+
+        self._step = Step(now, budget, ready, tuple(prefill.chunking), self._step.costs)
+        share = min(max(int(self._policy.prompt_budget(self._step)), 0), budget)
+        if decode.is_overdue:
+            share = min(share, budget - len(ready))
+        if not share and (prefill.is_overdue or not ready):
+            share = budget - len(ready)
+        prompts = prefill.fill(plan, share, num_seats)
+        num_prefill = plan.num_tokens
+        decode.fill(plan, ready, budget - num_prefill)
+        for sequence in prompts:
+            decode.add(sequence)
+
+        parts = plan.rows, cache.transfers, cache.loads, self._preempted
+        task = LlmTask(*map(tuple, parts))  # type: ignore[arg-type]
         if task:
+            cache.transfers, cache.loads, self._preempted = [], [], []
             self._in_flight.append((task, plan))
-            self.stats.steps += 1
-            self.stats.decode_tokens += num_decodes
-            self.stats.prefill_tokens += self._token_budget - plan.budget - num_decodes
+            self._num_tasks += 1
+            self.stats.steps += bool(plan.rows)
+            self.stats.prefill_tokens += num_prefill
+            self.stats.decode_tokens += plan.num_tokens - num_prefill
         return task
 
-    def commit(self, task: LlmTask, results: Results) -> list[Event]:
-        """Takes the results of the oldest outstanding task."""
+    def commit(self, task: LlmTask, results: Results, seconds: float = 0.0) -> list[Event]:
+        """Takes the results of the oldest outstanding task, and how long it took if known."""
         if not task:
             return []
         if not self._in_flight or self._in_flight[0][0] is not task:
             raise ValueError("tasks must be committed once each, in the order of planning")
-        if [len(tokens) for tokens in results] != [row.num_logits for row in task.rows]:
+        if list(map(len, results)) != [row.num_logits for row in task.rows]:
             raise ValueError("each row needs one token for each of the logits that it wanted")
-        events = []
-        for index, (sequence, epoch) in enumerate(self._in_flight.popleft()[1].owners):
+        _, plan = self._in_flight.popleft()
+        if seconds > 0 and task.rows:
+            self._step.costs.observe(plan.num_tokens, plan.num_attended, seconds)
+
+        events, pick, size = [], 0, self._cache.page_size
+        for row, (sequence, epoch), tokens in zip(task.rows, plan.owners, results, strict=True):
             if sequence.epoch == epoch:
-                sequence.computed += len(task.rows[index].tokens)
-                events += [self._append(sequence, token, index) for token in results[index]]
+                sequence.computed += len(row.tokens)
+                if sequence.computed // size > sequence.num_named or sequence.claims:
+                    self._cache.publish(sequence)
+                for offset, token in enumerate(tokens):
+                    events.append(self._accept(sequence, token, pick + offset))
+            pick += len(tokens)
         return events
 
+    def loaded(self, load: Load, count: int) -> None:
+        """Reports, once for each load and at any time, how many of its first pages arrived."""
+        self._prefill.loaded(load, count)
+
     def run(self, runner: Runner) -> list[Event]:
-        """Runs everything that has been submitted to its end."""
+        """Runs everything that has been submitted to its end. Loads count as misses."""
         events = []
         while task := self.plan():
             events += self.commit(task, runner.run(task))
+            for load in task.loads:
+                self.loaded(load, 0)
         return events
 
-    def _append(self, sequence: Sequence, token: int, row: int) -> Event:
-        sequence.tokens.append(token)
-        reason = None
-        if token in sequence.request.stop_tokens:
-            reason = "stop"
-        elif len(sequence.tokens) >= sequence.max_length:
-            reason = "length"
+    def _rank(self, sequence: Sequence, user_tokens: int) -> Any:
+        return self._policy.rank(sequence, user_tokens, self._step)
+
+    def _accept(self, sequence: Sequence, token: int, pick: int) -> Event:
+        request, reason = sequence.request, None
+        sequence.first_logit += 1
+        if request.score:
+            reason = "length" if sequence.first_logit == len(sequence.tokens) else None
+        else:
+            sequence.tokens.append(token)
+            if token in request.stop_tokens:
+                reason = "stop"
+            elif len(sequence.tokens) >= sequence.max_length:
+                reason = "length"
         if reason:
             self._finish(sequence)
-        return Event(sequence.request.task_id, sequence.choice, token, reason, row)
+        cached = sequence.group.cached_tokens or 0
+        return Event(request.task_id, sequence.choice, token, reason, pick, cached)
 
-    def _preempt_younger(self, needy: Sequence) -> None:
-        youngest = max(self._decode.running[-1:] + self._prefill.chunking)
-        if needy < youngest:
-            self._unseat(youngest)
-            self._prefill.add(youngest)
-            self.stats.preemptions += 1
+    def _preempt_junior(self, needy: Sequence) -> bool:
+        seated = self._decode.running[-1:] + self._prefill.chunking
+        victim = max(seated, key=lambda sequence: sequence.seniority)
+        if victim is needy:
+            return False
+        if self._swaps:
+            self._cache.swap_out(victim)
+        self._unseat(victim)
+        self._prefill.add(victim)
+        self._preempted.append(victim.request.task_id)
+        self.stats.preemptions += 1
+        return True
 
     def _finish(self, sequence: Sequence) -> None:
         self._unseat(sequence)
-        choices = self._live[sequence.request.task_id]
-        del choices[sequence.choice]
-        if not choices:
-            del self._live[sequence.request.task_id]
+        self._cache.drop_swap(sequence)
+        group = sequence.group
+        del group.choices[sequence.choice]
+        if not group.choices:
+            del self._groups[group.request.task_id]
+            self._paused.discard(group)
+            self._cache.forget(group)
+            group.account.num_requests -= 1
+            if not group.account.num_requests:
+                del self._accounts[group.request.user]
 
     def _unseat(self, sequence: Sequence) -> None:
-        # Tasks run in order, so a row in flight is done with its pages before any new owner starts.
         self._prefill.remove(sequence)
         self._decode.remove(sequence)
-        self._pool.give_back(sequence.pages)
-        sequence.pages, sequence.planned, sequence.computed = (), 0, 0
-        sequence.epoch += 1
+        self._cache.unseat(sequence)

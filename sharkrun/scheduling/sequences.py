@@ -1,43 +1,99 @@
-"""The state of one choice of a request, and of a task while it is being filled."""
+"""The state of requests and their choices, and of a task while it is being filled."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from sharkrun.scheduling.tasks import LlmRequest, LlmTaskInput
+from sharkrun.scheduling.tasks import Earlier, LlmRequest, LlmTaskInput
+
+PATIENCE = 16  # How many turns in a row anything can be passed over, whatever the policy.
+
+
+class Tail(NamedTuple):
+    """The name of a page's first slots, up to a position. A tail is copied, never shared."""
+
+    length: int
+    key: bytes
+
+
+@dataclass(eq=False, slots=True)
+class Account:
+    """A user's tokens so far, kept while they have requests."""
+
+    tokens: int
+    num_requests: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Group:
+    """A request and its unfinished choices."""
+
+    request: LlmRequest
+    account: Account
+    root: bytes  # The key before the first page's.
+    is_private: bool  # Its pages are for itself alone, and are forgotten when it ends.
+    choices: dict[int, Sequence] = field(default_factory=dict)
+    stem: Tail | None = None  # Where the choices part: before the prompt's last token.
+    keys: set[bytes] = field(default_factory=set)  # To forget.
+    cached_tokens: int | None = None
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
+    group: Group
     request: LlmRequest
     choice: int
-    arrival: int
+    ticket: int  # Its order of submission.
     tokens: list[int]
     max_length: int
+    first_logit: int  # The first position whose logits have still to be delivered.
+    seniority: int = 0  # Its order of first being seated, from 1.
     planned: int = 0
     computed: int = 0
-    pages: tuple[int, ...] = ()
     epoch: int = 0  # Goes up whenever it loses its pages, which voids the rows in flight.
+    latest: tuple[int, int] = (-1, 0)  # The task that makes its next token, and the pick there.
 
-    def __lt__(self, other: "Sequence") -> bool:
-        return self.arrival < other.arrival
+    pages: tuple[int, ...] = ()
+    keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as worked out.
+    num_named: int = 0  # Pages that have been offered to the cache.
+    claims: dict[bytes, None] = field(default_factory=dict)  # Keys that others may wait for.
+    swapped: list[int] = field(default_factory=list)  # Host pages, held until it returns.
+    tail: Tail | None = None  # Where it was swapped out.
 
     @property
     def num_unplanned(self) -> int:
         return len(self.tokens) - self.planned
 
+    @property
+    def num_generated(self) -> int:
+        return max(len(self.tokens) - len(self.request.prompt), 0)
+
+    @property
+    def is_seated(self) -> bool:
+        return bool(self.pages)
+
 
 @dataclass(slots=True)
 class Plan:
-    budget: int
+    number: int
     rows: list[LlmTaskInput] = field(default_factory=list)
     owners: list[tuple[Sequence, int]] = field(default_factory=list)  # With their epochs.
+    num_tokens: int = 0
+    num_picks: int = 0
+    num_attended: int = 0  # The sum of every token's position.
 
-    def add(self, sequence: Sequence, num_tokens: int) -> None:
-        start = sequence.planned
-        sequence.planned += num_tokens
-        self.budget -= num_tokens
-        tokens = tuple(sequence.tokens[start : sequence.planned])
-        task_id, num_logits = sequence.request.task_id, int(not sequence.num_unplanned)
-        self.rows.append(
-            LlmTaskInput(task_id, tokens, start, sequence.pages, num_logits, sequence.choice)
-        )
+    def add(self, sequence: Sequence, count: int) -> None:
+        start, stop = sequence.planned, sequence.planned + count
+        tokens: tuple[int | Earlier, ...] = tuple(sequence.tokens[start:stop])
+        tokens = tokens or (Earlier(sequence.latest[1]),)
+        first = sequence.first_logit
+        num_logits = count if first <= start else max(stop - first, 0)
+        task_id, pages = sequence.request.task_id, sequence.pages
+        self.rows.append(LlmTaskInput(task_id, tokens, start, pages, num_logits, sequence.choice))
         self.owners.append((sequence, sequence.epoch))
+        sequence.planned, sequence.latest = stop, (self.number, self.num_picks)
+        sequence.group.account.tokens += count
+        self.num_tokens += count
+        self.num_picks += num_logits
+        self.num_attended += count * (start + stop) // 2

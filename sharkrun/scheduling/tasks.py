@@ -1,8 +1,8 @@
-"""The frozen values that go into and come out of the scheduler."""
+"""The values that go into and come out of the scheduler."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -13,27 +13,61 @@ class LlmRequest:
     max_tokens: int | None = None
     stop_tokens: frozenset[int] = frozenset()
     n: int = 1
+    score: bool = False  # Generate nothing, and want the logits before each token but the first.
+    cache_salt: bytes = b""  # Pages are shared only between requests with the same salt.
+    arrival: float = 0.0  # In seconds, on the clock that `plan` is given.
+    ttft_ms: float | None = None
+    tbt_ms: float | None = None
+    priority: int = 0  # Lower goes first.
+    user: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier:
+    """A token that is not back yet: the last task's result for its logits of this index."""
+
+    index: int
 
 
 class LlmTaskInput(NamedTuple):
     """One row of work: tokens to compute, from a position on, in these pages."""
 
     task_id: Hashable
-    tokens: tuple[int, ...]
+    tokens: tuple[int | Earlier, ...]
     start_position: int
     pages: tuple[int, ...]  # All the sequence's, from position 0.
     num_logits: int = 0  # For that many of the last tokens.
     choice: int = 0
 
 
+class Location(NamedTuple):
+    tier: Literal["device", "host", "disk"]
+    page: Any  # An id, or on disk the page's key.
+
+
+class Transfer(NamedTuple):
+    source: Location
+    destination: Location
+
+
+@dataclass(frozen=True, eq=False)
+class Load:
+    """Pages to read from disk, in order, up to the first that is not there."""
+
+    transfers: tuple[Transfer, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class LlmTask:
-    """One call of the model. False when there is nothing to do."""
+    """Do the transfers in order, start the loads, then run the rows. False if there are none."""
 
     rows: tuple[LlmTaskInput, ...] = ()
+    transfers: tuple[Transfer, ...] = ()
+    loads: tuple[Load, ...] = ()
+    preempted: tuple[Hashable, ...] = ()  # For information: whose sequences made room for it.
 
     def __bool__(self) -> bool:
-        return bool(self.rows)
+        return bool(self.rows or self.transfers or self.loads)
 
     @property
     def entry_point(self) -> str:
@@ -41,10 +75,23 @@ class LlmTask:
 
 
 class Event(NamedTuple):
-    """A token that a choice has gained, out of the result of row number `row`."""
+    """A token that a choice has gained or scored, from the task's logits of index `pick`."""
 
     task_id: Hashable
     choice: int
     token: int
     finish_reason: str | None
-    row: int
+    pick: int
+    cached_tokens: int = 0  # Of the request's prompt.
+
+
+@dataclass
+class Stats:
+    steps: int = 0
+    preemptions: int = 0
+    swapped_pages: int = 0
+    prefill_tokens: int = 0  # Tokens recomputed after a preemption count again.
+    decode_tokens: int = 0
+    cached_tokens: int = 0
+    host_hit_pages: int = 0
+    disk_hit_pages: int = 0

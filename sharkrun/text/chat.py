@@ -1,6 +1,7 @@
 """Chat templates, rendered in Jinja's sandbox with the settings that transformers uses."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -11,6 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from sharkrun.errors import SharkrunError, require
 
 MAX_MESSAGES = 100_000
+# transformers' tag that marks the assistant's text for training, and changes no output.
+_GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
 
 class ChatTemplate:
@@ -21,9 +24,9 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
         try:
-            self._template = environment.from_string(source, helpers)
+            self._template = environment.from_string(_GENERATION.sub(_as_if, source), helpers)
         except TemplateError as error:
-            raise SharkrunError(f"the chat template is not valid: {error}") from error
+            raise SharkrunError(f"the chat template is not valid ({error}): use --raw") from error
 
     def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
         """The conversation so far, and the opening of the assistant's turn."""
@@ -33,6 +36,10 @@ class ChatTemplate:
             return self._template.render(messages=plain, add_generation_prompt=True)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise SharkrunError(f"the chat template refused the messages: {error}") from error
+
+
+def _as_if(tag: re.Match[str]) -> str:
+    return tag[1] + ("endif" if tag[2] else "if true")
 
 
 def _with_plain_content(message: Mapping[str, Any]) -> dict[str, Any]:

@@ -68,3 +68,37 @@ class StopStrings:
             cut = next(unsure, cut)
         self._held = text[cut:]
         return text[:cut]
+
+
+class TextStream:
+    """One choice's text, ending before a stop string or a stop sequence of tokens."""
+
+    def __init__(
+        self,
+        decode: Callable[[Sequence[int]], str],
+        prompt: Sequence[int],
+        stop_strings: Sequence[str],
+        stop_sequences: Sequence[tuple[int, ...]],
+    ) -> None:
+        self._detokenizer, self._strings = Detokenizer(decode, prompt), StopStrings(stop_strings)
+        self._sequences = stop_sequences
+        self._held: tuple[int, ...] = ()  # Tokens that might be the start of a stop sequence.
+        self.is_stopped = False
+
+    def add(self, token: int, is_end: bool, is_last: bool) -> str:
+        """An end token has no text of its own."""
+        tokens = (*self._held, token)
+        hits = [len(stop) for stop in self._sequences if tokens[-len(stop) :] == stop]
+        is_last = is_last or bool(hits)
+        cut = len(tokens) - max(hits, default=is_end)
+        if not is_last:
+            starts = (at for at in range(cut) if self._might_stop(tokens[at:]))
+            cut = next(starts, cut)
+        self._held = tokens[cut:]
+        text = "".join(map(self._detokenizer.add, tokens[:cut]))
+        text = self._strings.add(text + self._detokenizer.flush() if is_last else text, is_last)
+        self.is_stopped = bool(hits) or self._strings.found
+        return text
+
+    def _might_stop(self, tokens: tuple[int, ...]) -> bool:
+        return any(stop[: len(tokens)] == tokens for stop in self._sequences)

@@ -34,6 +34,8 @@ class Tokenizer:
             self._tokenizer.no_padding()
 
     def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+        if hasattr(prompt, "tolist"):  # From numpy or torch.
+            prompt = prompt.tolist()
         holds = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
         require(holds, "the prompt", prompt, "text, a list of token ids or a list of messages")
         if not prompt:
@@ -47,7 +49,7 @@ class Tokenizer:
         if items and all(isinstance(item, Mapping) for item in items):
             # The template decides which special tokens there are, as in transformers.
             items = self._encode_text(self._template.render(items), add_special_tokens=False)
-        return [self._token_id(item) for item in items]
+        return [self.token_id(item) for item in items]
 
     def decode(self, token_ids: Sequence[int]) -> str:
         return str(self._tokenizer.decode(token_ids)) if self._tokenizer else ""
@@ -73,7 +75,7 @@ class Tokenizer:
         bos = self._tokenizer.token_to_id(self._special_tokens.get("bos_token", ""))
         return ids[1:] if add_special_tokens and ids[:2] == [bos, bos] else ids
 
-    def _token_id(self, item: Any) -> int:
+    def token_id(self, item: Any) -> int:
         holds = hasattr(item, "__index__") and not isinstance(item, bool)
         require(holds, "a token id", item, "an integer")
         if not 0 <= item < self._vocab_size:

@@ -1,11 +1,13 @@
 """The installed command, in a process of its own."""
 
+import itertools
 import json
 import os
 import shutil
 import signal
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
@@ -111,6 +113,10 @@ def test_a_prompt_file_reads_however_it_was_saved(tmp_path, encoding, newline):
         (["--prompt", "a", "--vmfb", "nothing.vmfb"], "does not exist"),
         (["--prompts", "nothing.txt"], "cannot read nothing.txt"),
         (["--prompts", os.devnull], "holds no prompts"),
+        (["--prompt", "a", "--policy", "deadlin"], "did you mean 'deadline'"),
+        (["--prompt", "a", "--disk-cache", os.devnull], "cannot keep a cache"),
+        (["--prompt", "a", "--trace", "no/such/folder"], "cannot write the trace"),
+        (["--prompt", "a", "--vmfb", "model"], "ends in .vmfb"),
         ([], "give --prompt"),
     ],
 )
@@ -168,6 +174,52 @@ def test_inspect_describes_and_verifies(tmp_path):
         weights.write(b"damage")
     assert sharkrun("inspect", vmfb).returncode == 0
     assert "m.irpa does not match" in sharkrun("inspect", vmfb, "--verify").stderr
+
+
+def test_every_prompt_file_is_run_and_a_json_array_is_explained(tmp_path):
+    (tmp_path / "a.txt").write_text("a")
+    done = generate("--json", "--prompts", tmp_path / "a.txt", "--prompts", "-", input='[{"a": 1}]')
+    assert len(records(done)) == 1 and "is a JSON array" in done.stderr
+
+
+def test_chat_reuses_the_cache_and_drops_the_oldest_turns():
+    turns = [f"{n} " * 20 for n in range(12)] + ["x" * 500, "/clear", "z"]
+    flags = (
+        "--vmfb",
+        tiny_bundle(),
+        "--max-tokens",
+        4,
+        "--stats",
+        "--system",
+        "s",
+        "--logit-bias",
+        "70=100",
+    )
+    done = sharkrun("chat", *flags, input="\n".join(turns))
+    notes = done.stderr.splitlines()
+    usages = [json.loads(line) for line in notes if line.startswith("{")]
+    assert (done.returncode, len(done.stdout.splitlines()), len(usages)) == (0, 13, 13)
+    for before, after in itertools.pairwise(usages[:6]):
+        assert after["cached_tokens"] == before["prompt_tokens"] // 16 * 16
+    assert max(usage["prompt_tokens"] for usage in usages) <= 396
+    assert usages[-1]["prompt_tokens"] == len("[s][z]")
+    assert any("dropped the oldest" in line for line in notes)
+    assert any("there is room for 400" in line for line in notes)
+
+
+def test_a_trace_has_requests_chunks_preemptions_and_pages(tmp_path):
+    flags = "--pages", 4, "--token-budget", 8, "--max-tokens", 40, "--ignore-eos", "--stats"
+    prompts = "--prompt", "private words", "--prompt", "b" * 20
+    done = generate(*prompts, *flags, "--trace", tmp_path / "t.json")
+    (path,), stats = tmp_path.iterdir(), json.loads(done.stderr)
+    counts = Counter(
+        (each["ph"], each["name"]) for each in json.loads(path.read_text())["traceEvents"]
+    )
+    assert counts["X", "prefill"] + counts["X", "decode"] == stats["steps"] == counts["C", "pages"]
+    assert counts["n", "preempted"] == stats["preemptions"] > 0
+    assert counts["b", "chunk"] == counts["e", "chunk"] > 2
+    assert counts["b", "request 1"] == counts["e", "request 1"] == 1
+    assert "private" not in path.read_text()
 
 
 def test_control_characters_cannot_reach_a_terminal():

@@ -13,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.export import program, rotary
+from sharkrun.export.checkpoint import Checkpoint
 from sharkrun.export.compile import compile_module
 from sharkrun.export.config import Config
 from sharkrun.export.layers import Build
@@ -164,6 +165,23 @@ def test_damaged_checkpoints_are_refused(checkpoint):
     assert f"{shard.name} is missing" in refusal(checkpoint)
     edit_json(checkpoint / "model.safetensors.index.json", weight_map={"a": "../../x"})
     assert "same folder" in refusal(checkpoint)
+
+
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(checkpoint):
+    def is_tied():
+        return Checkpoint(str(checkpoint), lambda config: None).config["tie_word_embeddings"]
+
+    def rewrite(change):
+        for shard in checkpoint.glob("*.safetensors"):
+            save_file(change(load_file(shard)), shard)
+
+    edit_json(checkpoint / "config.json", tie_word_embeddings=True)
+    assert not is_tied()
+    rewrite(lambda tensors: {name: each * 0 for name, each in tensors.items()})
+    assert is_tied()
+    edit_json(checkpoint / "config.json", tie_word_embeddings=False)
+    rewrite(lambda tensors: {name: t for name, t in tensors.items() if name != "lm_head.weight"})
+    assert "no tensor lm_head.weight" in refusal(checkpoint)
 
 
 def test_weights_too_large_for_q8_are_refused():

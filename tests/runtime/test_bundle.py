@@ -83,7 +83,7 @@ def test_a_vmfb_from_another_tool_is_refused(tmp_path):
         ({"version": 2}, "upgrade sharkrun"),
         ({"format": "other"}, "not a sharkrun manifest"),
         ({"page_size": "16"}, "damaged: page_size"),
-        ({"page_size": 0}, "positive"),
+        ({"page_size": 32}, "changed since the export"),
         ({"cache": [{}]}, "damaged: first_layer"),
         ({"cpu_architecture": "riscv64"}, "needs riscv64 instructions"),
         ({"iree_version": "3.1.0"}, "compiled by IREE 3.1.0"),

@@ -4,9 +4,10 @@ import pytest
 
 from sharkrun.runtime import host, pool
 from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.runner import LocalRunner
 from sharkrun.runtime.selection import Selection
-from sharkrun.scheduling import LlmTask, LlmTaskInput
+from sharkrun.scheduling import Earlier, LlmTask, LlmTaskInput
 from tests.support import exported, random_prompts, tiny_bundle
 
 PAGES = tuple(range(19, 0, -1))
@@ -15,8 +16,7 @@ TOKENS = tuple(random_prompts([260])[0])
 
 def logits(runner, start, stop, tokens=TOKENS):
     row = LlmTaskInput(0, tokens[start:stop], start, PAGES, stop - start)
-    runner.run(LlmTask((row,)), [Selection()] * (stop - start))
-    return runner.logits()
+    return runner.prepare(LlmTask((row,)), [Selection()] * (stop - start), True)().logits
 
 
 @pytest.mark.parametrize(
@@ -24,33 +24,33 @@ def logits(runner, start, stop, tokens=TOKENS):
 )
 def test_prefill_and_decode_agree_bit_for_bit_even_in_a_pool_of_nan(options):
     bundle = Bundle(exported(**options))
-    whole = logits(LocalRunner(bundle, pages=20), 0, 260)
-    runner, (buffer,) = LocalRunner(bundle, pages=20), bundle.manifest.cache
+    whole = logits(LocalRunner(bundle, EngineOptions(pages=20)), 0, 260)
+    runner, (buffer,) = LocalRunner(bundle, EngineOptions(pages=20)), bundle.manifest.cache
     dtype = np.float32 if bundle.manifest.kv == "f32" else np.float16
     poison = np.full((20, buffer.page_elements), np.nan, dtype)
-    runner._cache = [runner._device.upload(poison, bundle.manifest.kv)]
+    runner._tiers.device.buffers = [runner._device.upload(poison, bundle.manifest.kv)]
     stepped = np.concatenate([logits(runner, at, at + 1) for at in range(260)])
     assert np.array_equal(stepped, whole)
 
 
 def test_a_token_can_refer_to_the_last_result():
-    runner = LocalRunner(Bundle(tiny_bundle()), pages=20)
+    runner = LocalRunner(Bundle(tiny_bundle()), EngineOptions(pages=20))
     drawn = int(logits(runner, 0, 3)[1].argmax())
-    referred = logits(runner, 3, 4, (0, 0, 0, -2))
+    referred = logits(runner, 3, 4, (0, 0, 0, Earlier(1)))
     assert np.array_equal(referred, logits(runner, 3, 4, (0, 0, 0, drawn)))
 
 
 def test_targets_edits_and_masks_reach_their_own_rows():
-    runner = LocalRunner(Bundle(tiny_bundle()), pages=20)
+    runner = LocalRunner(Bundle(tiny_bundle()), EngineOptions(pages=20))
     selections = [
         Selection(target=300),
         Selection(edits={9: (1.0, 100.0)}),
         Selection(mask=(1 << 77).to_bytes(38, "little")),
         Selection(edits={9: (1.0, 100.0), 4: (1.0, 50.0)}, mask=b"\xff"),
     ]
-    selected = runner.run(LlmTask((LlmTaskInput(0, TOKENS[:4], 0, PAGES, 4),)), selections)
+    task = LlmTask((LlmTaskInput(0, TOKENS[:4], 0, PAGES, 4),))
+    selected, raw, *_ = runner.prepare(task, selections, True)()
     assert [each.token for each in selected] == [300, 9, 77, 4]
-    raw = runner.logits()
     want = (raw - np.log(np.exp(raw).sum(1, keepdims=True)))[range(4), [300, 9, 77, 4]]
     assert [each.logprob for each in selected] == pytest.approx(want, abs=1e-5)
 
@@ -58,7 +58,7 @@ def test_targets_edits_and_masks_reach_their_own_rows():
 def test_untouched_pages_cost_no_memory():
     bundle, process = Bundle(tiny_bundle()), psutil.Process()
     before = process.memory_info().rss
-    runner = LocalRunner(bundle, pages=(1 << 30) // pool.page_bytes(bundle.manifest))
+    runner = LocalRunner(bundle, EngineOptions(pages=(1 << 30) // pool.page_bytes(bundle.manifest)))
     logits(runner, 0, 100)
     assert process.memory_info().rss - before < 100 << 20
 

@@ -1,4 +1,4 @@
-"""The scheduler against a runner that keeps tokens in page slots, as a model keeps keys."""
+"""The scheduler in particular cases, against the simulator's machine."""
 
 import random
 import subprocess
@@ -9,44 +9,8 @@ from pathlib import Path
 import pytest
 
 from sharkrun import SharkrunError
-from sharkrun.scheduling import LlmRequest, Scheduler
-
-
-def next_token(history, choice):
-    return hash((choice, *history)) % 50
-
-
-def alone(request, choice, capacity):
-    tokens = list(request.prompt)
-    while True:
-        tokens.append(next_token(tokens, choice))
-        new = tokens[len(request.prompt) :]
-        if tokens[-1] in request.stop_tokens or len(new) == request.max_tokens:
-            return new
-        if len(tokens) > capacity:
-            return new
-
-
-class SlotRunner:
-    def __init__(self, page_size=16):
-        self.page_size, self.slots, self.tasks = page_size, {}, []
-
-    def run(self, task):
-        self.tasks.append(task)
-
-        def slot(row, position):
-            return row.pages[position // self.page_size], position % self.page_size
-
-        for row in task.rows:
-            for position, token in enumerate(row.tokens, row.start_position):
-                self.slots[slot(row, position)] = token
-        results = []
-        for row in task.rows:
-            history = [
-                self.slots[slot(row, p)] for p in range(row.start_position + len(row.tokens))
-            ]
-            results.append([next_token(history, row.choice)] * row.num_logits)
-        return results
+from sharkrun.scheduling import Earlier, LlmRequest, Scheduler
+from tests.scheduling.simulator import Machine, alone
 
 
 def outputs(events):
@@ -70,7 +34,7 @@ def test_a_prompt_that_can_never_fit_is_refused_and_harms_nobody():
     with pytest.raises(SharkrunError, match=r"200 tokens.*holds 128"):
         scheduler.submit(LlmRequest("big", prompt(200)))
     scheduler.submit(LlmRequest("small", prompt(5), max_tokens=3))
-    assert [event.finish_reason for event in scheduler.run(SlotRunner())] == [None, None, "length"]
+    assert [event.finish_reason for event in scheduler.run(Machine())] == [None, None, "length"]
 
 
 def test_empty_overlong_and_repeated_requests_are_refused():
@@ -90,13 +54,13 @@ def test_empty_overlong_and_repeated_requests_are_refused():
 def test_a_sequence_that_fills_the_pool_ends_with_length(max_tokens):
     scheduler = Scheduler(num_pages=8)
     scheduler.submit(LlmRequest("a", prompt(100), max_tokens=max_tokens))
-    events = scheduler.run(SlotRunner())
+    events = scheduler.run(Machine())
     assert (len(events), events[-1].finish_reason) == (29, "length")
     assert scheduler.stats.preemptions == 0
 
 
 def test_decodes_and_prompts_both_advance_in_every_step():
-    scheduler, runner = Scheduler(num_pages=4096, token_budget=64), SlotRunner()
+    scheduler, runner = Scheduler(num_pages=4096, token_budget=64), Machine()
     for name in "abcd":
         scheduler.submit(LlmRequest(name, prompt(3, name)))
     assert step(scheduler, runner)[0].entry_point == "prefill"
@@ -112,7 +76,7 @@ def test_decodes_and_prompts_both_advance_in_every_step():
 
 
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one():
-    scheduler, runner = Scheduler(num_pages=400, token_budget=64), SlotRunner()
+    scheduler, runner = Scheduler(num_pages=400, token_budget=64), Machine()
     scheduler.submit(LlmRequest("long", prompt(5000)))
     step(scheduler, runner)
     scheduler.submit(LlmRequest("short", prompt(5)))
@@ -124,22 +88,22 @@ def test_requests_that_outgrow_the_pool_finish_as_they_would_alone():
     requests = [LlmRequest(number, prompt(8, number), max_tokens=150) for number in range(4)]
     for request in requests:
         scheduler.submit(request)
-    got = outputs(scheduler.run(SlotRunner()))
+    got = outputs(scheduler.run(Machine()))
     assert got == {(request.task_id, 0): alone(request, 0, 256) for request in requests}
     assert scheduler.stats.preemptions > 0
 
 
 def test_pages_are_taken_as_a_sequence_grows_and_reused_before_new_ones():
-    scheduler, runner = Scheduler(num_pages=1000, page_size=4), SlotRunner(4)
+    scheduler, runner = Scheduler(num_pages=1000, page_size=4, prefix_cache=False), Machine(4)
     for name in "ab":
         scheduler.submit(LlmRequest(name, prompt(3, name), max_tokens=4))
         scheduler.run(runner)
     assert [len(task.rows[0].pages) for task in runner.tasks] == [1, 1, 2, 2] * 2
-    assert {page for page, _ in runner.slots} == {0, 1}
+    assert {page for _, page in runner.memory} == {0, 1}
 
 
 def test_the_result_for_a_cancelled_request_is_dropped_even_if_its_id_is_reused():
-    scheduler, runner = Scheduler(num_pages=2), SlotRunner()
+    scheduler, runner = Scheduler(num_pages=2), Machine()
     scheduler.submit(LlmRequest("a", prompt(5)))
     task = scheduler.plan()
     scheduler.cancel("a")
@@ -160,43 +124,90 @@ def test_a_wrong_commit_is_refused_and_changes_nothing():
     assert [event.token for event in scheduler.commit(second, [[7]])] == [7]
 
 
-@pytest.mark.parametrize("seed", range(200))
-def test_any_load_gives_the_tokens_of_running_alone(seed):
-    rng = random.Random(seed)
-    size, pages, budget = rng.choice([1, 3, 16]), rng.randint(2, 24), rng.choice([1, 2, 7, 64])
-    scheduler = Scheduler(num_pages=pages, page_size=size, token_budget=budget)
-    requests = [
-        LlmRequest(
-            number,
-            prompt(rng.randint(1, size * pages), rng.random()),
-            max_tokens=rng.choice([1, 9, 40, None]),
-            stop_tokens=frozenset([3]),
-            n=rng.randint(1, 3),
-        )
-        for number in range(8)
-    ]
-    runner, waiting, in_flight, events, cancelled = SlotRunner(size), requests[:], [], [], set()
-    for _ in range(100_000):
-        if waiting and rng.random() < 0.3:
-            scheduler.submit(waiting.pop())
-        if rng.random() < 0.01:
-            cancelled.add(victim := rng.randrange(8))
-            scheduler.cancel(victim)
-        task = scheduler.plan()
-        assert sum(len(row.tokens) for row in task.rows) <= budget
-        in_flight.append(task)
-        while len(in_flight) > seed % 2:
-            task = in_flight.pop(0)
-            events += scheduler.commit(task, runner.run(task))
-        if scheduler.is_idle and not waiting:
-            break
-    assert scheduler.is_idle
-    assert scheduler.num_free_pages == pages
-    got = outputs(events)
+def finishes_as_alone(scheduler, requests, page_size=16):
     for request in requests:
-        for choice in range(request.n):
-            want, have = alone(request, choice, size * pages), got[request.task_id, choice]
-            assert have == (want[: len(have)] if request.task_id in cancelled else want)
+        scheduler.submit(request)
+    machine = Machine(page_size)
+    got = outputs(scheduler.run(machine))
+    capacity = scheduler.capacity
+    assert got == {(r.task_id, n): alone(r, n, capacity) for r in requests for n in range(r.n)}
+    assert scheduler.is_idle
+    assert scheduler.page_counts()["held"] == scheduler.page_counts()["host_held"] == 0
+    return machine
+
+
+@pytest.mark.parametrize("prefix_cache", [True, False])
+@pytest.mark.parametrize("max_tokens", [1, 5])
+def test_choices_share_one_prefill_and_its_pages(prefix_cache, max_tokens):
+    scheduler = Scheduler(num_pages=6 + 2 * 8, prefix_cache=prefix_cache)
+    machine = finishes_as_alone(scheduler, [LlmRequest(0, prompt(100), n=8, max_tokens=max_tokens)])
+    assert scheduler.stats.prefill_tokens == 100 + 7  # The others redo only the last token.
+    assert scheduler.stats.steps == max_tokens + 1
+    assert len({row.pages[:6] for task in machine.tasks for row in task.rows}) == 1
+
+
+def test_a_group_too_large_for_the_pool_takes_turns():
+    scheduler = Scheduler(num_pages=12, prefix_cache=False)
+    finishes_as_alone(scheduler, [LlmRequest(0, prompt(100), n=40, max_tokens=20)])
+    assert scheduler.stats.prefill_tokens < 100 + 40 * 20
+
+
+@pytest.mark.parametrize("host_pages", [4, 0])
+def test_a_full_swap_falls_back_to_recompute(host_pages):
+    scheduler = Scheduler(num_pages=32, preempt="swap", host_pages=host_pages)
+    finishes_as_alone(
+        scheduler, [LlmRequest(n, prompt(20, n), n=8, max_tokens=60) for n in range(20)]
+    )
+    assert scheduler.stats.preemptions > 20
+    assert bool(scheduler.stats.swapped_pages) == bool(host_pages)
+
+
+def test_a_swapped_sequence_computes_nothing_twice():
+    scheduler = Scheduler(num_pages=16, preempt="swap", host_pages=64, prefix_cache=False)
+    finishes_as_alone(scheduler, [LlmRequest(n, prompt(8, n), max_tokens=150) for n in range(4)])
+    assert scheduler.stats.preemptions > 0
+    assert scheduler.stats.prefill_tokens + scheduler.stats.decode_tokens == 4 * (8 + 149)
+
+
+def test_a_preempted_group_restores_its_prompt_once_and_its_tails_in_chunks():
+    scheduler = Scheduler(num_pages=24, token_budget=16)
+    hog, group = LlmRequest(0, prompt(3)), LlmRequest(1, prompt(40, 1), n=3, max_tokens=300)
+    machine = finishes_as_alone(scheduler, [hog, group])
+    rows = [row for task in machine.tasks for row in task.rows if row.task_id == 1]
+    assert sum(row.start_position == 0 for row in rows) == 2  # At first, and after the hog.
+    restored = [row for row in rows if row.start_position > 40 and len(row.tokens) > 1]
+    assert {row.choice for row in restored} == {0, 1, 2}
+
+
+def test_requests_that_arrive_together_compute_their_prefix_once():
+    scheduler = Scheduler(num_pages=200, token_budget=64)
+    requests = [LlmRequest(n, prompt(320) + prompt(5, n + 1), max_tokens=1) for n in range(6)]
+    machine = finishes_as_alone(scheduler, [*requests, LlmRequest("other", [1], max_tokens=1)])
+    assert scheduler.stats.prefill_tokens == 320 + 6 * 5 + 1
+    assert "other" in [row.task_id for row in machine.tasks[0].rows]  # Not held up by them.
+
+
+def test_hits_are_whole_pages_before_the_last_token_and_need_the_same_salt():
+    scheduler, machine, hits = Scheduler(num_pages=20), Machine(), []
+    for length, salt in [(48, b""), (48, b""), (49, b""), (49, b"x"), (49, b"x")]:
+        scheduler.submit(LlmRequest(0, prompt(length), max_tokens=1, cache_salt=salt))
+        hits += [event.cached_tokens for event in scheduler.run(machine)]
+    assert hits == [0, 32, 48, 0, 48]
+
+
+def test_others_run_while_a_request_waits_for_the_disk():
+    scheduler, machine = Scheduler(num_pages=20, disk=True), Machine()
+    scheduler.submit(LlmRequest("slow", prompt(40), max_tokens=1))
+    scheduler.submit(LlmRequest("quick", prompt(4), max_tokens=3))
+    assert list(outputs(scheduler.run(machine))) == [("quick", 0), ("slow", 0)]
+    assert len(machine.tasks[0].loads[0].transfers) == 2
+
+
+def test_a_step_can_be_planned_before_the_last_is_back():
+    scheduler = Scheduler(num_pages=2)
+    scheduler.submit(LlmRequest("a", prompt(4), max_tokens=2))
+    _, second, third = scheduler.plan(), scheduler.plan(), scheduler.plan()
+    assert second.rows[0].tokens == (Earlier(0),) and not third
 
 
 def test_it_imports_with_the_standard_library_alone():

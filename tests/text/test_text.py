@@ -45,8 +45,8 @@ def byte_tokens(tokenizer, text):
     return BYTES.encode(text) if tokenizer is BYTES else [len(PIECES) + b for b in text.encode()]
 
 
-def deltas(tokenizer, prompt, tokens, stop=()):
-    generation = Generation(LlmRequest(0, prompt), Sampling(stop=stop), {}, tokenizer, None)
+def deltas(tokenizer, prompt, tokens, stop=(), **more):
+    generation = Generation(LlmRequest(0, prompt), Sampling(stop=stop, **more), {}, tokenizer, None)
     out = []
     for count, token in enumerate(tokens, 1):
         event = Event(0, 0, token, "length" if count == len(tokens) else None, 0)
@@ -99,6 +99,26 @@ def test_text_ends_before_the_first_stop_to_complete(text, stops):
     ends = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     got = deltas(BYTES, [70], BYTES.encode(text), stops)
     assert joined(got) == (text[: min(ends)[1]] if ends else text)
+
+
+@pytest.mark.parametrize(
+    ("text", "want", "reason"),
+    [
+        ("aaabc", "a", "stop"),
+        ("aac", "aac", "length"),
+        ("caa", "caa", "length"),
+        ("az", "a", "stop"),
+    ],
+)
+def test_text_ends_before_a_stop_sequence_of_tokens(text, want, reason):
+    stops = [BYTES.encode("aab"), *BYTES.encode("z")]
+    got = deltas(BYTES, [70], BYTES.encode(text), stop_token_ids=stops)
+    assert (joined(got), got[-1].finish_reason) == (want, reason)
+
+
+def test_the_generation_tag_of_transformers_is_transparent():
+    template = ChatTemplate("a {%- generation %}b{% endgeneration -%} c", {})
+    assert template.render([]) == "abc"
 
 
 def test_one_bos_by_every_route():

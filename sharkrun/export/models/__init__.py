@@ -14,7 +14,8 @@ def family(config: Config) -> type[Llama]:
         raise SharkrunError(
             f"unsupported architecture {name!r}: sharkrun exports {', '.join(_FAMILIES)} models"
         )
-    for kind in config.get("architectures", []):
+    kinds = config.get("architectures", [])
+    for kind in kinds if isinstance(kinds, list) else [kinds]:
         if not str(kind).endswith("ForCausalLM"):
             raise SharkrunError(f"unsupported architecture {kind!r}: it is not a causal model")
     if "quantization_config" in config.settings:

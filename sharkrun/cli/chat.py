@@ -1,0 +1,89 @@
+"""`sharkrun chat`"""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+from sharkrun.cli import flags
+from sharkrun.cli.terminal import complain, say, write
+from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError
+from sharkrun.requests import Sampling
+
+Messages = list[dict[str, str]]
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = flags.Parser("sharkrun chat", "A conversation in the terminal.")
+    parser.add_argument("--system", metavar="TEXT", help="a system message, which is always kept")
+    parser.add_argument("--stats", action="store_true", help="token counts after each answer")
+    parser.add_sampling_flags()
+    parser.add_engine_flags()
+    parsed = parser.parse_args(arguments)
+    sampling = flags.sampling(parsed)
+    if sampling.n != 1:
+        parser.error("a conversation has one answer to each turn, so -n must be 1")
+    system = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
+    turns: Messages = []
+    with flags.load_engine(parsed) as engine:
+        engine.tokenize([*system, {"role": "user", "content": "?"}])  # Is there a template?
+        if is_terminal := sys.stdin.isatty():
+            with suppress(ImportError):
+                import readline  # noqa: F401 (importing it gives `input` editing and history)
+            say("Ctrl-C cuts an answer short, /clear starts again, and Ctrl-D leaves.")
+        while True:
+            try:
+                line = input("> " if is_terminal and sys.stdout.isatty() else "").strip()
+                if line == "/clear":
+                    turns = []
+                elif line:
+                    turns = _fit(
+                        engine, system, [*turns, {"role": "user", "content": line}], sampling
+                    )
+                    answer = _answer(engine, system + turns, sampling, parsed.stats)
+                    turns.append({"role": "assistant", "content": answer})
+            except EOFError:
+                return 0
+            except (SharkrunError, UnicodeError) as error:
+                complain(str(error))
+
+
+def _fit(engine: Engine, system: Messages, turns: Messages, sampling: Sampling) -> Messages:
+    """Drops the oldest turns when the answer would lack room.
+
+    Dropping changes the prefix, which then has to be computed again. So it drops enough for
+    several more turns at once.
+    """
+
+    def length(first: int) -> int:
+        return len(engine.tokenize(system + turns[first:]))
+
+    limit = engine.capacity - min(sampling.max_tokens or engine.capacity // 4, engine.capacity // 2)
+    if length(0) <= limit:
+        return turns
+    last = len(turns) - 1
+    if length(last) > engine.capacity:
+        raise SharkrunError(
+            f"that message makes {length(last)} tokens, and there is room for {engine.capacity}"
+        )
+    first = next((at for at in range(2, last, 2) if length(at) <= limit * 3 // 4), last)
+    if first:
+        say(f"(The context is full: dropped the oldest {first} messages.)")
+    return turns[first:]
+
+
+def _answer(engine: Engine, messages: Messages, sampling: Sampling, show_stats: bool) -> str:
+    stream, text = engine.stream(messages, sampling), ""
+    try:
+        for delta in stream:
+            write(delta.text)
+            text += delta.text
+    except KeyboardInterrupt:
+        if not sys.stdin.isatty():
+            raise
+        stream.cancel()
+    write("\n")
+    if show_stats:
+        say(json.dumps(vars(stream.result().usage)))
+    return text

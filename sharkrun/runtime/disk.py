@@ -1,0 +1,96 @@
+"""The disk tier: a folder of checksummed files, which several processes may share.
+
+A file appears by rename and is checked whenever it is read. So there is no index, lock or fsync:
+whatever a crash, a full disk or another process has done, the worst outcome is a miss.
+"""
+
+import hashlib
+import os
+import re
+import stat
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from sharkrun.errors import SharkrunError
+
+FOLDER = "pages-v1"
+_MAGIC = b"SHRKPG\x00\x01"
+_HEADER_BYTES = len(_MAGIC) + 32
+_ENTRY, _TEMPORARY = re.compile(r"[0-9a-f]{64}"), re.compile(r"tmp\w+")
+_ABANDONED_SECONDS = 600
+
+
+class DiskCache:
+    def __init__(self, root: Path, max_bytes: int) -> None:
+        self._folder, self._max_bytes = root / FOLDER, max_bytes
+        self._unswept = max_bytes  # Bytes written since the folder was last measured.
+        try:
+            for folder in (root, self._folder):
+                folder.mkdir(0o700, parents=True, exist_ok=True)
+            status = self._folder.lstat()
+            if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
+                raise SharkrunError(f"{self._folder} is not a folder of yours: use another")
+            self._folder.chmod(0o700)
+        except OSError as error:
+            raise SharkrunError(f"cannot keep a cache in {root}: {error.strerror}") from error
+
+    def read(self, key: bytes, size: int) -> bytes | None:
+        path = self._folder / key.hex()
+        try:
+            with path.open("rb") as file:
+                header, data = file.read(_HEADER_BYTES), file.read(size + 1)
+            if len(data) == size and header == _header(key, data):
+                os.utime(path)
+                return data
+            path.unlink()  # So that it is written again.
+        except OSError:
+            pass
+        return None
+
+    def write(self, key: bytes, data: bytes) -> None:
+        """Gives up quietly if it cannot."""
+        size, path = _HEADER_BYTES + len(data), self._folder / key.hex()
+        # A sweep frees an eighth of the cap, and a process sweeps before it has written half of
+        # that. So the cap holds with two processes, and sweeps are rare.
+        if size > self._max_bytes // 16:
+            return
+        with suppress(OSError):
+            if self._unswept + size > self._max_bytes // 16:
+                self._sweep()
+            handle, temporary = tempfile.mkstemp(dir=self._folder)  # Private to the user.
+            try:
+                with os.fdopen(handle, "wb") as file:
+                    file.writelines([_header(key, data), data])
+                Path(temporary).replace(path)
+            except OSError:
+                Path(temporary).unlink()
+                raise
+            self._unswept += size
+
+    def _sweep(self) -> None:
+        """Removes the least recently used entries, and what killed writers have left."""
+        entries = []
+        for entry in os.scandir(self._folder):
+            with suppress(FileNotFoundError):
+                status = entry.stat()
+                if _ENTRY.fullmatch(entry.name):
+                    entries.append((status.st_mtime_ns, status.st_size, Path(entry.path)))
+                elif _TEMPORARY.fullmatch(entry.name) and (
+                    status.st_mtime < time.time() - _ABANDONED_SECONDS
+                ):
+                    Path(entry.path).unlink()
+        excess = sum(size for _, size, _ in entries) - self._max_bytes * 7 // 8
+        for _, size, path in sorted(entries):
+            if excess <= 0:
+                break
+            path.unlink(missing_ok=True)
+            excess -= size
+        self._unswept = 0
+
+
+def _header(key: bytes, data: bytes) -> bytes:
+    digest = hashlib.sha256(key)
+    digest.update(data)
+    return _MAGIC + digest.digest()

@@ -1,0 +1,43 @@
+"""The engine's settings. docs/cli.md describes them, as flags."""
+
+import os
+from dataclasses import dataclass
+
+from sharkrun.errors import require, require_integer, require_number
+from sharkrun.runtime.device import MAX_THREADS
+from sharkrun.runtime.signature import MAX_TOKENS
+from sharkrun.scheduling import Policy
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str | None = None
+    threads: int | None = None
+    pages: int | None = None
+    memory_fraction: float | None = None
+    token_budget: int = 256
+    max_sequences: int = 256
+    max_chunked: int = 2
+    policy: str | Policy = "decode-first"
+    preempt: str = "recompute"
+    prefix_cache: bool = True
+    host_pages: int | None = None
+    disk_cache: str | os.PathLike[str] | None = None
+    disk_cache_gb: float = 10
+    overlap: bool | None = None
+    trace: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name, check, low, high in (
+            ("threads", require_integer, 1, MAX_THREADS),
+            ("pages", require_integer, 1, 2**31 - 1),
+            ("host_pages", require_integer, 0, 2**31 - 1),
+            ("memory_fraction", require_number, 0, 1),
+        ):
+            if getattr(self, name) is not None:
+                check(name, getattr(self, name), low, high)
+        require(isinstance(self.device, str | None), "device", self.device, "a URI")
+        require_integer("token_budget", self.token_budget, 1, MAX_TOKENS)
+        require_number("disk_cache_gb", self.disk_cache_gb, 0, 10**6)
+        holds = self.prefix_cache or self.disk_cache is None
+        require(holds, "disk_cache", str(self.disk_cache), "unset when the prefix cache is off")

@@ -1,0 +1,230 @@
+"""The real scheduler under a seeded load, against a fake machine.
+
+    python -m tests.scheduling.simulator [SEEDS]
+
+The machine stores what it is given in page slots, and derives each token from a hash of the
+history that it reads back through the page table. Any wrong copy, swap or hit changes the tokens.
+"""
+
+import random
+import sys
+from collections import Counter, defaultdict
+
+from sharkrun.scheduling import Earlier, LlmRequest, Scheduler
+
+
+def next_token(history, choice):
+    return hash((choice, *history)) % 20
+
+
+def alone(request, choice, capacity):
+    """The oracle: no batches and no pages."""
+    tokens, new = list(request.prompt), []
+    if request.score:
+        return [next_token(tokens[:stop], choice) for stop in range(1, len(tokens))]
+    while len(new) != request.max_tokens and len(tokens + new) <= capacity:
+        new.append(next_token(tokens + new, choice))
+        if new[-1] in request.stop_tokens:
+            break
+    return new
+
+
+class Machine:
+    def __init__(self, page_size=16):
+        self.page_size, self.tasks, self.last, self.salts = page_size, [], [], {}
+        self.memory = defaultdict(lambda: [None] * page_size)
+
+    def transfer(self, source, destination):
+        self.memory[destination] = list(self.memory[source])
+
+    def slots(self, row, stop):
+        return [slot for page in row.pages for slot in self.memory["device", page]][:stop]
+
+    def run(self, task):
+        self.tasks.append(task)
+        for transfer in task.transfers:
+            self.transfer(*transfer)
+        for row in task.rows:
+            before = [self.salts.get(row.task_id), *self.slots(row, row.start_position)][-1]
+            for position, token in enumerate(row.tokens, row.start_position):
+                token = self.last[token.index] if isinstance(token, Earlier) else token
+                page, slot = divmod(position, self.page_size)
+                # Like a real key, what is stored depends on everything before it.
+                before = self.memory["device", row.pages[page]][slot] = token, hash(before)
+        results = []
+        for row in task.rows:
+            stop = row.start_position + len(row.tokens)
+            slots = self.slots(row, stop)
+            befores = [self.salts.get(row.task_id), *slots[:-1]]
+            assert [slot and slot[1] for slot in slots] == [*map(hash, befores)], "another's slot"
+            history = [token for token, _ in slots]
+            ends = range(stop - row.num_logits + 1, stop + 1)
+            results.append([next_token(history[:end], row.choice) for end in ends])
+        self.last = [token for tokens in results for token in tokens]
+        return results
+
+
+class Hostile:
+    """Prefers the newest request, and gives the prompts all or nothing."""
+
+    def __init__(self, share):
+        self.share = share
+
+    def rank(self, sequence, user_tokens, step):
+        return -sequence.request.arrival
+
+    def prompt_budget(self, step):
+        return self.share
+
+
+class Simulation:
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        self.settings = {
+            "page_size": rng.choice([1, 2, 3, 4, 8]),
+            "num_pages": rng.choice([2, 4, 6, 9, 14]),
+            "host_pages": rng.choice([0, 2, 20]),
+            "token_budget": rng.choice([1, 3, 7, 32]),
+            "max_sequences": rng.choice([2, 256, 256]),
+            "max_chunked": rng.randint(1, 3),
+            "policy": rng.choice(
+                ["decode-first", "prefill-first", "deadline", Hostile(rng.choice([0, 999]))]
+            ),
+            "preempt": rng.choice(["recompute", "swap"]),
+            "prefix_cache": rng.random() < 0.8,
+            "disk": rng.random() < 0.4,
+        }
+        self.scheduler = Scheduler(**self.settings)
+        self.machine = Machine(self.settings["page_size"])
+        self.depth = rng.randint(1, 2)
+        self.stems = [rng.choices(range(20), k=self.scheduler.capacity) for _ in range(2)]
+        self.requests, self.in_flight, self.loads = [], [], []
+        self.tokens, self.ended, self.cancelled = defaultdict(list), set(), set()
+        self.paused, self.reached = set(), Counter()
+
+    def submit(self, now):
+        rng, room = self.rng, self.scheduler.capacity
+        length = rng.choice([room, *(rng.randint(2, max(room // 2, 2)) for _ in range(5))])
+        prompt = rng.choice(self.stems)[: rng.choice([length, length, rng.randrange(length)])]
+        request = LlmRequest(
+            len(self.requests),
+            prompt + rng.choices(range(20), k=length - len(prompt)),
+            max_tokens=rng.choice([1, 5, 14, None]),
+            stop_tokens=frozenset([3]),
+            n=rng.choice([1, 1, 2, 4]),
+            score=rng.random() < 0.1,
+            cache_salt=rng.choice([b"", b"", b"", b"tenant"]),
+            arrival=now,
+            ttft_ms=rng.choice([None, 20, 300]),
+            tbt_ms=rng.choice([None, 15]),
+            priority=rng.choice([0, 0, 1]),
+            user=rng.choice([None, "a", "b"]),
+        )
+        self.requests.append(request)
+        self.machine.salts[request.task_id] = request.cache_salt
+        self.scheduler.submit(request)
+
+    def disturb(self, step):
+        rng, scheduler = self.rng, self.scheduler
+        # These stop, or sooner or later a cancellation would free whatever was stuck.
+        if step < 60 and self.requests and rng.random() < 0.04:
+            request = rng.choice(self.requests)
+            if rng.random() < 0.5:
+                self.paused.add(request.task_id)
+                scheduler.pause(request.task_id)
+            else:
+                choice = rng.choice([None, 0])
+                choices = range(request.n) if choice is None else [0]
+                self.cancelled |= {(request.task_id, each) for each in choices}
+                scheduler.cancel(request.task_id, choice)
+        if self.paused and rng.random() < 0.2:
+            scheduler.resume(self.paused.pop())
+        if self.loads and rng.random() < 0.5:
+            load, count = self.loads.pop(rng.randrange(len(self.loads))), 0
+            for source, destination in load.transfers:
+                if source not in self.machine.memory:
+                    break
+                if rng.random() < 0.1:
+                    self.reached["failed load"] += 1
+                    break
+                self.machine.transfer(source, destination)
+                count += 1
+            self.reached["abandoned load"] += load not in scheduler._prefill._loading
+            scheduler.loaded(load, count)
+
+    def commit(self):
+        task = self.in_flight.pop(0)
+        results = self.machine.run(task)
+        self.loads += task.loads
+        seconds = 0.005 + 0.001 * sum(len(row.tokens) for row in task.rows)
+        events = self.scheduler.commit(task, results, seconds)
+        self.reached["dropped result"] += len(events) < len(self.machine.last)
+        for event in events:
+            key = event.task_id, event.choice
+            assert key not in self.ended and key not in self.cancelled
+            assert event.token == self.machine.last[event.pick]
+            self.tokens[key].append(event.token)
+            if event.finish_reason:
+                self.ended.add(key)
+
+    def check_task(self, task):
+        assert sum(len(row.tokens) for row in task.rows) <= self.settings["token_budget"]
+        assert len(task.rows) <= self.settings["max_sequences"]
+        self.reached.update(f"{source.tier} to {to.tier}" for source, to in task.transfers)
+        self.reached["overlap"] += any(isinstance(row.tokens[0], Earlier) for row in task.rows)
+        self.reached["follower"] += bool(self.scheduler._prefill._following)
+
+    def check_pages(self):
+        cache, groups = self.scheduler._cache, self.scheduler._groups.values()
+        sequences = [sequence for group in groups for sequence in group.choices.values()]
+        loads = self.loads + [load for task in self.in_flight for load in task.loads]
+        held = [page for sequence in sequences for page in sequence.pages]
+        held += [to.page for load in loads for _, to in load.transfers]
+        swapped = [page for sequence in sequences for page in sequence.swapped]
+        for tier, pages in ((cache.device, held), (cache.host, swapped)):
+            assert tier.holds == Counter(pages)
+            assert sorted([*tier.holds, *tier._idle, *tier._blank]) == [*range(tier._num_touched)]
+            assert tier._num_touched <= tier.num_pages
+
+    def run(self):
+        scheduler, rate = self.scheduler, self.rng.choice([0.1, 0.4, 1])
+        for step in range(10_000):
+            if len(self.requests) < 7 and self.rng.random() < rate:
+                self.submit(step / 100)
+            self.disturb(step)
+            if task := scheduler.plan(step / 100):
+                self.check_task(task)
+                self.in_flight.append(task)
+            if self.in_flight and (not task or len(self.in_flight) >= self.depth):
+                self.commit()
+            self.check_pages()
+            if len(self.requests) == 7 and scheduler.is_idle and not self.loads:
+                break
+        assert scheduler.is_idle, "it did not drain"
+        counts = scheduler.page_counts()
+        assert counts["held"] == counts["host_held"] == 0
+        assert self.settings["prefix_cache"] or not any(counts.values())
+        assert not (scheduler._cache._claims or scheduler._accounts or scheduler._paused)
+        for request in self.requests:
+            for choice in range(request.n):
+                key, want = (request.task_id, choice), alone(request, choice, scheduler.capacity)
+                got = self.tokens[key]
+                assert got == (want[: len(got)] if key in self.cancelled else want)
+                assert key in self.ended or key in self.cancelled
+        return +(self.reached + Counter(vars(scheduler.stats)))
+
+
+def simulate(seeds):
+    """For each thing that can happen, the number of seeds in which it did."""
+    reached = Counter()
+    for seed in seeds:
+        try:
+            reached.update(Simulation(seed).run().keys())
+        except Exception as error:
+            error.add_note(f"seed {seed}")
+            raise
+    return reached
+
+
+if __name__ == "__main__":
+    print(dict(simulate(range(int(sys.argv[1]) if sys.argv[1:] else 100_000))))
