@@ -81,17 +81,29 @@ def planning() -> None:
 
 
 def gaps() -> None:
-    arrivals = [(0.0, request(16, 200)) for _ in range(8)]
-    arrivals += [(1 + 5.0 * number, request(2000, 1)) for number in range(3)]
+    """Prompts arrive by the streams' progress, so that the engine is always busy, on equal work."""
+
+    def run(**options: Any) -> tuple[float, float]:
+        with Engine.load(bundle(), **options) as engine:
+            engine.generate([request(100, 8)])
+            start, times = time.perf_counter(), []
+            streams = [engine.stream(request(16, 150)) for _ in range(8)]
+            for count, _ in enumerate(streams[0]):
+                times.append(time.perf_counter())
+                if count % 50 == 20:
+                    streams.append(engine.stream(request(2000, 1)))
+            usages = [stream.result().usage for stream in streams]
+            total = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages)
+            return max(gaps_of(times)), total / (time.perf_counter() - start)
+
     settings: dict[str, dict[str, Any]] = {
         "decode-first": {},
         "unchunked prefill-first": {"policy": "prefill-first", "token_budget": 2048},
     }
-    rounds = [[replay(arrivals, **options) for options in settings.values()] for _ in range(3)]
+    rounds = [[run(**options) for options in settings.values()] for _ in range(3)]
     figures = []
     for name, runs in zip(settings, zip(*rounds, strict=True), strict=True):
-        gap = statistics.median(max(max(gaps_of(times)) for times in run[:8]) for run in runs)
-        rate = statistics.median((8 * 216 + 3 * 2001) / max(map(max, run)) for run in runs)
+        gap, rate = map(statistics.median, zip(*runs, strict=True))
         print(f"{name}: longest gap {gap:.2f} s, {rate:.0f} tokens a second")
         figures.append((gap, rate))
     (gap, rate), (other_gap, other_rate) = figures
@@ -131,19 +143,18 @@ def deadlines() -> None:
 
 
 def overlap() -> None:
-    def seconds(engine: Engine, count: int) -> float:
-        start = time.perf_counter()
-        engine.generate([request(1, 64 if count < 64 else 16) for _ in range(count)])
-        return time.perf_counter() - start
+    def seconds(overlap: bool, count: int) -> float:
+        with Engine.load(bundle(), overlap=overlap) as engine:
+            engine.generate([request(1, 2)])
+            start = time.perf_counter()
+            engine.generate([request(1, min(512 // count, 64)) for _ in range(count)])
+            return time.perf_counter() - start
 
-    for threads in (1, None):
-        with (
-            Engine.load(bundle(), threads=threads, overlap=False) as off,
-            Engine.load(bundle(), threads=threads, overlap=True) as on,
-        ):
-            for count in (1, 16, 64):
-                gain = statistics.median(seconds(off, count) / seconds(on, count) for _ in range(7))
-                print(f"{threads or 'all'} threads, {count} sequences: {gain:.3f} times as fast")
+    for count in (1, 4, 16, 64):
+        gains = sorted(seconds(False, count) / seconds(True, count) for _ in range(9))
+        print(
+            f"{count} sequences: {gains[4]:.2f} times as fast ({gains[0]:.2f} to {gains[-1]:.2f})"
+        )
 
 
 def main() -> None:

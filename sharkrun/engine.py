@@ -57,8 +57,7 @@ class Engine:
             )
             timeline = None if options.trace is None else Timeline(Path(options.trace))
             on_failure.pop_all()
-        overlap = runner.gains_by_overlap if options.overlap is None else options.overlap
-        self._loop = Loop(runner, self._scheduler, overlap, timeline)
+        self._loop = Loop(runner, self._scheduler, options.overlap, timeline)
         atexit.register(self.close)
 
     @classmethod

@@ -28,10 +28,14 @@ Job = Generation | Scoring
 
 class Loop:
     def __init__(
-        self, runner: LocalRunner, scheduler: Scheduler, overlap: bool, timeline: Timeline | None
+        self,
+        runner: LocalRunner,
+        scheduler: Scheduler,
+        overlap: bool | None,
+        timeline: Timeline | None,
     ) -> None:
         self._runner, self._scheduler, self._timeline = runner, scheduler, timeline
-        self._stepper = Worker("sharkrun-step") if overlap else None
+        self._overlap, self._stepper = overlap, Worker("sharkrun-step")
         self._jobs: dict[Hashable, Job] = {}
         self._in_flight: deque[tuple[LlmTask, Callable[[], Outcome]]] = deque()
         self._may_overlap, self._pid = False, os.getpid()
@@ -88,8 +92,7 @@ class Loop:
         finally:  # Even after a bug, nobody is left waiting.
             self._stop(SharkrunError("the engine has crashed"))
             self._end_all()
-            if self._stepper:
-                self._stepper.close()
+            self._stepper.close()
             self._runner.close()
             self._in_flight.clear()
             del self._runner
@@ -112,8 +115,13 @@ class Loop:
         selections = [each for job, row in wanting for each in job.selections(row)]
         wants_logits = any(job.wants_logits for job, _ in wanting)
         run = self._runner.prepare(task, selections, wants_logits, self._loaded)
-        self._in_flight.append((task, self._stepper.submit(run).result if self._stepper else run))
-        self._may_overlap = bool(self._stepper) and not any(job.needs_tokens for job, _ in wanting)
+        # Unless told, only a lone decode is overlapped: the one case that measures faster.
+        is_lone = len(task.rows) == 1 and task.entry_point == "decode"
+        is_wanted = is_lone if self._overlap is None else self._overlap
+        self._may_overlap = is_wanted and not any(job.needs_tokens for job, _ in wanting)
+        if self._may_overlap or self._in_flight:
+            run = self._stepper.submit(run).result
+        self._in_flight.append((task, run))
 
     def _commit(self) -> None:
         task, finish = self._in_flight.popleft()

@@ -86,7 +86,7 @@ class Parser(argparse.ArgumentParser):
         self.add_bundle_flags()
         add = self.add_group("engine", _ENGINE).add_argument
         add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share no pages")
-        text = "plan each step while the last one runs (default: where that is faster)"
+        text = "plan each step while the last one runs (default: with one sequence)"
         add("--overlap", action=argparse.BooleanOptionalAction, help=text)
 
     def add_sampling_flags(self) -> None:

@@ -21,7 +21,8 @@ def pack(task: LlmTask, selections: Sequence[Selection], vocab_size: int) -> lis
     width = Row.PAGES + max(len(row.pages) for row in task.rows)
     rows = np.zeros((len(task.rows), width), np.int32)
     for into, row in zip(rows, task.rows, strict=True):
-        into[: Row.PAGES + len(row.pages)] = (len(tokens), row.start_position, *row.pages)
+        into[Row.OFFSET], into[Row.START] = len(tokens), row.start_position
+        into[Row.PAGES : Row.PAGES + len(row.pages)] = row.pages
         tokens += [-1 - each.index if isinstance(each, Earlier) else each for each in row.tokens]
         sources += range(len(tokens) - row.num_logits, len(tokens))
 

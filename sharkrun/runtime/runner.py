@@ -39,7 +39,6 @@ class LocalRunner:
         free = host.free_memory()
         self.num_pages = pool.count_pages(manifest, options.pages, options.memory_fraction, free)
         self.num_host_pages = pool.count_host_pages(manifest, options, self.num_pages, free)
-        self.gains_by_overlap = False
         try:
             self._module = Module(self._device, vmfb, weights)
         except IREE_ERRORS as error:

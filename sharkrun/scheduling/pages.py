@@ -7,6 +7,7 @@ while a row in flight still uses it, and named as soon as the transfer that fill
 import hashlib
 import itertools
 import struct
+from array import array
 
 from sharkrun.scheduling.sequences import Group, Sequence, Tail
 from sharkrun.scheduling.tasks import Load, Location, Stats, Transfer
@@ -69,7 +70,7 @@ class PageCache:
             device.release(sources[-1].page)
         self.drop_swap(sequence)
 
-        sequence.pages = (*pages, *(self._take() for _ in range(num_pages - len(pages))))
+        sequence.pages = array("i", pages + [self._take() for _ in range(num_pages - len(pages))])
         sequence.planned = sequence.computed = tail.length if tail else len(found) * size
         sequence.num_named = len(found)
         self._claim(sequence)
@@ -78,7 +79,7 @@ class PageCache:
     def start_load(self, sequence: Sequence) -> Load | None:
         """Asks the disk for the pages after a newly seated sequence's hit."""
         first, has_tail = divmod(sequence.computed, self.page_size)
-        keys = self._keys(sequence, sequence.first_logit // self.page_size)[first:]
+        keys = self._keys(sequence, sequence.first_logit // self.page_size, first)
         if not self._has_disk or sequence.group.is_private or has_tail or not keys:
             return None
         # The load holds its pages too, for it goes on writing if the sequence is cancelled.
@@ -95,17 +96,17 @@ class PageCache:
         self._stats.disk_hit_pages += count
 
     def grow(self, sequence: Sequence) -> None:
-        sequence.pages += (self._take(),)
+        sequence.pages = sequence.pages + array("i", [self._take()])  # Rows keep the old one.
 
     def publish(self, sequence: Sequence) -> None:
         """Names what the sequence has computed, and wakes whoever was waiting for it."""
         group, size, first = sequence.group, self.page_size, sequence.num_named
-        keys = self._keys(sequence, sequence.computed // size)
-        for page, key in zip(sequence.pages[first:], keys[first:], strict=False):
+        sequence.num_named = sequence.computed // size
+        keys = self._keys(sequence, sequence.num_named, first)
+        for page, key in zip(sequence.pages[first:], keys, strict=False):
             if self.device.name(page, key) and self._has_disk and not group.is_private:
                 self.transfers.append(Transfer(Location("device", page), Location("disk", key)))
             self._settle(sequence, key)
-        sequence.num_named = len(keys)
         if group.stem and sequence.computed >= group.stem.length:
             self.device.name(sequence.pages[group.stem.length // size], group.stem.key)
             self._settle(sequence, group.stem.key)
@@ -140,7 +141,7 @@ class PageCache:
             self._settle(sequence, key)
         if sequence.group.is_private:
             sequence.group.keys.update(sequence.keys)
-        sequence.pages = ()
+        sequence.pages = array("i")
         sequence.planned = sequence.computed = sequence.num_named = 0
         sequence.epoch += 1
 
@@ -149,12 +150,12 @@ class PageCache:
             self.device.forget(key)
             self.host.forget(key)
 
-    def _keys(self, sequence: Sequence, count: int) -> list[bytes]:
+    def _keys(self, sequence: Sequence, stop: int, first: int = 0) -> list[bytes]:
         keys, size = sequence.keys, self.page_size
-        for start in range(len(keys) * size, count * size, size):
+        for start in range(len(keys) * size, stop * size, size):
             parent = keys[-1] if keys else sequence.group.root
             keys.append(_key(parent, sequence.tokens[start : start + size]))
-        return keys[:count]
+        return keys[first:stop]
 
     def _has(self, key: bytes) -> bool:
         return key in self.device.named or key in self.host.named
@@ -173,7 +174,7 @@ class PageCache:
         return None
 
     def _claim(self, sequence: Sequence) -> None:
-        keys = self._keys(sequence, len(sequence.tokens) // self.page_size)[sequence.num_named :]
+        keys = self._keys(sequence, len(sequence.tokens) // self.page_size, sequence.num_named)
         if (stem := sequence.group.stem) and sequence.computed < stem.length:
             keys.append(stem.key)
         sequence.claims = {k: None for k in keys if k not in self._claims and not self._has(k)}

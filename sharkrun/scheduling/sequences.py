@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -54,7 +55,7 @@ class Sequence:
     epoch: int = 0  # Goes up whenever it loses its pages, which voids the rows in flight.
     latest: tuple[int, int] = (-1, 0)  # The task that makes its next token, and the pick there.
 
-    pages: tuple[int, ...] = ()
+    pages: array[int] = field(default_factory=lambda: array("i"))  # Quicker to copy than a tuple.
     keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as worked out.
     num_named: int = 0  # Pages that have been offered to the cache.
     claims: dict[bytes, None] = field(default_factory=dict)  # Keys that others may wait for.

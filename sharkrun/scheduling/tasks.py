@@ -35,7 +35,7 @@ class LlmTaskInput(NamedTuple):
     task_id: Hashable
     tokens: tuple[int | Earlier, ...]
     start_position: int
-    pages: tuple[int, ...]  # All the sequence's, from position 0.
+    pages: Sequence[int]  # All the sequence's, from position 0. Not to be changed.
     num_logits: int = 0  # For that many of the last tokens.
     choice: int = 0
 

@@ -1,6 +1,6 @@
 """The real scheduler under a seeded load, against a fake machine.
 
-    python -m tests.scheduling.simulator [SEEDS]
+    python -m tests.scheduling.simulator [FIRST STOP]
 
 The machine stores what it is given in page slots, and derives each token from a hash of the
 history that it reads back through the page table. Any wrong copy, swap or hit changes the tokens.
@@ -227,4 +227,4 @@ def simulate(seeds):
 
 
 if __name__ == "__main__":
-    print(dict(simulate(range(int(sys.argv[1]) if sys.argv[1:] else 100_000))))
+    print(dict(simulate(range(*map(int, sys.argv[1:] or [100_000])))))

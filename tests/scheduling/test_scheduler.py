@@ -143,7 +143,7 @@ def test_choices_share_one_prefill_and_its_pages(prefix_cache, max_tokens):
     machine = finishes_as_alone(scheduler, [LlmRequest(0, prompt(100), n=8, max_tokens=max_tokens)])
     assert scheduler.stats.prefill_tokens == 100 + 7  # The others redo only the last token.
     assert scheduler.stats.steps == max_tokens + 1
-    assert len({row.pages[:6] for task in machine.tasks for row in task.rows}) == 1
+    assert len({tuple(row.pages[:6]) for task in machine.tasks for row in task.rows}) == 1
 
 
 def test_a_group_too_large_for_the_pool_takes_turns():
