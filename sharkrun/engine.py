@@ -55,7 +55,7 @@ class Engine:
                 host_pages=runner.num_host_pages,
                 disk=options.disk_cache is not None,
             )
-            timeline = None if options.trace is None else Timeline(Path(options.trace))
+            timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
         self._loop = Loop(runner, self._scheduler, options.overlap, timeline)
         atexit.register(self.close)

@@ -2,13 +2,15 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from sharkrun.cli import flags
+from sharkrun.cli.prompts import open_prompts
 from sharkrun.cli.terminal import complain, say, write
 from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
+from sharkrun.files import lines
 from sharkrun.requests import Sampling
 
 Messages = list[dict[str, str]]
@@ -26,27 +28,38 @@ def run(arguments: Sequence[str]) -> int:
         parser.error("a conversation has one answer to each turn, so -n must be 1")
     system = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
     turns: Messages = []
+    status = 0
     with flags.load_engine(parsed) as engine:
         engine.tokenize([*system, {"role": "user", "content": "?"}])  # Is there a template?
-        if is_terminal := sys.stdin.isatty():
-            with suppress(ImportError):
-                import readline  # noqa: F401 (importing it gives `input` editing and history)
-            say("Ctrl-C cuts an answer short, /clear starts again, and Ctrl-D leaves.")
-        while True:
+        for line in _typed_lines() if sys.stdin.isatty() else lines(open_prompts("-"), "the input"):
             try:
-                line = input("> " if is_terminal and sys.stdout.isatty() else "").strip()
-                if line == "/clear":
+                if line.strip() == "/clear":
                     turns = []
-                elif line:
-                    turns = _fit(
-                        engine, system, [*turns, {"role": "user", "content": line}], sampling
-                    )
-                    answer = _answer(engine, system + turns, sampling, parsed.stats)
-                    turns.append({"role": "assistant", "content": answer})
-            except EOFError:
-                return 0
-            except (SharkrunError, UnicodeError) as error:
+                elif line.strip():
+                    asked = [*turns, {"role": "user", "content": line.strip()}]
+                    asked = _fit(engine, system, asked, sampling)
+                    answer = _answer(engine, system + asked, sampling, parsed.stats)
+                    turns = [*asked, {"role": "assistant", "content": answer}]
+            except SharkrunError as error:
                 complain(str(error))
+                status = 1
+    return status
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (importing it gives `input` editing and history)
+    say("Ctrl-C cuts an answer short, /clear starts again, and Ctrl-D leaves.")
+    while True:
+        try:
+            yield input("> " if sys.stdout.isatty() else "")
+        except KeyboardInterrupt:
+            say("")
+        except UnicodeError:
+            complain("that line is not valid text in this terminal's encoding")
+        except EOFError:
+            say("")
+            return
 
 
 def _fit(engine: Engine, system: Messages, turns: Messages, sampling: Sampling) -> Messages:

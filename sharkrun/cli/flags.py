@@ -35,9 +35,9 @@ _ENGINE: Flags = {
     "policy": (str, "NAME", "decode-first (default), prefill-first or deadline"),
     "preempt": (str, "HOW", "recompute (default) or swap"),
     "host_pages": (int, "N", "pages of host memory, for swap and the prefix cache"),
-    "disk_cache": (Path, "DIR", "keep the prefix cache on disk too"),
+    "disk_cache": (str, "DIR", "keep the prefix cache on disk too"),
     "disk_cache_gb": (float, "G", "its size (default: 10)"),
-    "trace": (Path, "FILE", "write a timeline that Perfetto opens"),
+    "trace": (str, "FILE", "write a timeline that Perfetto opens"),
 }
 _SAMPLING: Flags = {
     "max_tokens": (int, "N", "default: until the answer or the context ends"),

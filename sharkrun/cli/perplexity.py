@@ -14,12 +14,12 @@ from sharkrun.files import read_text
 
 def run(arguments: Sequence[str]) -> int:
     parser = flags.Parser("sharkrun perplexity", "Measures how well a model predicts a text.")
-    parser.add_argument("file", type=Path, help="a text file")
+    parser.add_argument("file", type=Path, help="a text file; - is standard input")
     parser.add_argument("--context", type=int, metavar="N", help="tokens a window (default: 2048)")
     parser.add_argument("--json", action="store_true")
     parser.add_engine_flags()
     parsed = parser.parse_args(arguments)
-    text = read_text(parsed.file)
+    text = read_text(Path("/dev/stdin") if str(parsed.file) == "-" else parsed.file)
     if not text:
         raise SharkrunError(f"{parsed.file} is empty")
 

@@ -24,11 +24,10 @@ _ABANDONED_SECONDS = 600
 
 class DiskCache:
     def __init__(self, root: Path, max_bytes: int) -> None:
-        self._folder, self._max_bytes = root / FOLDER, max_bytes
+        self._folder, self._max_bytes = root.absolute() / FOLDER, max_bytes
         self._unswept = max_bytes  # Bytes written since the folder was last measured.
         try:
-            for folder in (root, self._folder):
-                folder.mkdir(0o700, parents=True, exist_ok=True)
+            self._make_folder()
             status = self._folder.lstat()
             if status.st_uid != os.getuid() or not stat.S_ISDIR(status.st_mode):
                 raise SharkrunError(f"{self._folder} is not a folder of yours: use another")
@@ -42,12 +41,17 @@ class DiskCache:
             with path.open("rb") as file:
                 header, data = file.read(_HEADER_BYTES), file.read(size + 1)
             if len(data) == size and header == _header(key, data):
-                os.utime(path)
+                self.touch(key)
                 return data
             path.unlink()  # So that it is written again.
         except OSError:
             pass
         return None
+
+    def touch(self, key: bytes) -> None:
+        now = time.time_ns()  # The file system's own clock is too coarse to keep an order.
+        with suppress(OSError):
+            os.utime(self._folder / key.hex(), ns=(now, now))
 
     def write(self, key: bytes, data: bytes) -> None:
         """Gives up quietly if it cannot."""
@@ -57,6 +61,7 @@ class DiskCache:
         if size > self._max_bytes // 16:
             return
         with suppress(OSError):
+            self._make_folder()  # The user may have removed it.
             if self._unswept + size > self._max_bytes // 16:
                 self._sweep()
             handle, temporary = tempfile.mkstemp(dir=self._folder)  # Private to the user.
@@ -68,6 +73,10 @@ class DiskCache:
                 Path(temporary).unlink()
                 raise
             self._unswept += size
+
+    def _make_folder(self) -> None:
+        for folder in (self._folder.parent, self._folder):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
 
     def _sweep(self) -> None:
         """Removes the least recently used entries, and what killed writers have left."""

@@ -37,6 +37,11 @@ class EngineOptions:
             if getattr(self, name) is not None:
                 check(name, getattr(self, name), low, high)
         require(isinstance(self.device, str | None), "device", self.device, "a URI")
+        for name in ("disk_cache", "trace"):
+            path = getattr(self, name)
+            require(isinstance(path, str | os.PathLike | None) and path != "", name, path, "a path")
+        require(isinstance(self.prefix_cache, bool), "prefix_cache", self.prefix_cache, "a bool")
+        require(isinstance(self.overlap, bool | None), "overlap", self.overlap, "a bool")
         require_integer("token_budget", self.token_budget, 1, MAX_TOKENS)
         require_number("disk_cache_gb", self.disk_cache_gb, 0, 10**6)
         holds = self.prefix_cache or self.disk_cache is None

@@ -11,6 +11,7 @@ from sharkrun.runtime.worker import Worker
 from sharkrun.scheduling import Load, Transfer
 
 _MAX_UNWRITTEN_BYTES = 256 << 20  # Past it, pages are not saved: a slow disk never blocks a step.
+_MAX_WAITING_JOBS = 1 << 16
 
 
 class DevicePages:
@@ -47,6 +48,10 @@ class DiskPages:
         if key not in self._unwritten and len(self._unwritten) * size < _MAX_UNWRITTEN_BYTES:
             self._unwritten[key] = self._pages.read(page)
             self._writer.submit(partial(self._write, key))
+
+    def touch(self, key: bytes) -> None:
+        if self._writer.num_waiting < _MAX_WAITING_JOBS:
+            self._writer.submit(lambda: self._cache.touch(self._key(key)))
 
     def start(self, load: Load, done: Callable[[Load, int], None]) -> None:
         self._reader.submit(partial(self._load, load, done))
@@ -98,7 +103,10 @@ class Tiers:
         source, destination = transfer
         if destination.tier == "disk":
             assert self.disk
-            self.disk.save(source.page, destination.page)
+            if source == destination:
+                self.disk.touch(destination.page)
+            else:
+                self.disk.save(source.page, destination.page)
         elif destination.tier == "host":
             self._host[destination.page] = self.device.read(source.page)
         elif source.tier == "host":

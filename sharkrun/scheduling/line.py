@@ -61,6 +61,9 @@ class Line:
     def __len__(self) -> int:
         return len(self._returning) + len(self._by_age)
 
+    def has_user(self, account: Account) -> bool:
+        return account in self._by_user
+
     def add(self, sequence: Sequence, rank: Rank) -> None:
         if sequence.seniority:
             self._returning.put(sequence, sequence.seniority)

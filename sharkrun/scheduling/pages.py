@@ -8,6 +8,7 @@ import hashlib
 import itertools
 import struct
 from array import array
+from collections.abc import Callable
 
 from sharkrun.scheduling.sequences import Group, Sequence, Tail
 from sharkrun.scheduling.tasks import Load, Location, Stats, Transfer
@@ -23,8 +24,8 @@ class PageCache:
         self.transfers: list[Transfer] = []  # For the next task, like `loads`.
         self.loads: list[Load] = []
         self.woken: list[Sequence] = []
-        # Keys that a seated sequence is going to name, and who waits for each.
-        self._claims: dict[bytes, list[Sequence]] = {}
+        # Keys that a seated sequence is going to name: that sequence, and who waits for it.
+        self._claims: dict[bytes, tuple[Sequence, list[Sequence]]] = {}
 
     def tail(self, sequence: Sequence, length: int) -> Tail | None:
         index, num_slots = divmod(length, self.page_size)
@@ -33,16 +34,17 @@ class PageCache:
         parent = [sequence.group.root, *self._keys(sequence, index)][-1]
         return Tail(length, _key(parent, sequence.tokens[length - num_slots : length]))
 
-    def wait_for_another(self, sequence: Sequence) -> bool:
+    def follow(self, sequence: Sequence, may_lead: Callable[[Sequence], bool]) -> bool:
         """If another is about to compute what it needs next, it will be woken when that is done."""
         usable, found = self._match(sequence)
         wanted, stem = usable[len(found) :], sequence.group.stem
         if stem and stem.length > len(found) * self.page_size:
             wanted.insert(stem.length // self.page_size - len(found), stem.key)
         claimed = list(itertools.takewhile(self._claims.__contains__, wanted))
-        if claimed:
-            self._claims[claimed[-1]].append(sequence)
-        return bool(claimed)
+        if not claimed or not may_lead(self._claims[claimed[-1]][0]):
+            return False
+        self._claims[claimed[-1]][1].append(sequence)
+        return True
 
     def seat(self, sequence: Sequence) -> bool:
         """Gives it pages for all its tokens, starting with those already computed; or nothing."""
@@ -141,6 +143,9 @@ class PageCache:
             self._settle(sequence, key)
         if sequence.group.is_private:
             sequence.group.keys.update(sequence.keys)
+        elif self._has_disk:
+            used = (Location("disk", key) for key in reversed(sequence.keys[: sequence.num_named]))
+            self.transfers += [Transfer(place, place) for place in used]
         sequence.pages = array("i")
         sequence.planned = sequence.computed = sequence.num_named = 0
         sequence.epoch += 1
@@ -178,12 +183,12 @@ class PageCache:
         if (stem := sequence.group.stem) and sequence.computed < stem.length:
             keys.append(stem.key)
         sequence.claims = {k: None for k in keys if k not in self._claims and not self._has(k)}
-        self._claims.update({key: [] for key in sequence.claims})
+        self._claims.update({key: (sequence, []) for key in sequence.claims})
 
     def _settle(self, sequence: Sequence, key: bytes) -> None:
         if key in sequence.claims:
             del sequence.claims[key]
-            self.woken += self._claims.pop(key)
+            self.woken += self._claims.pop(key)[1]
 
     def _hold(self, key: bytes) -> Location:
         if key in self.device.named:

@@ -1,12 +1,15 @@
 """Seats waiting sequences and cuts their tokens into chunks."""
 
 import itertools
+from functools import partial
 from typing import Any
 
 from sharkrun.scheduling.line import Line, Rank
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.sequences import PATIENCE, Plan, Sequence
 from sharkrun.scheduling.tasks import Load, Stats
+
+_MAX_FOLLOWERS = 256  # Bounds the hashing that one plan can be asked to do.
 
 
 class ChunkedPrefillScheduler:
@@ -16,11 +19,14 @@ class ChunkedPrefillScheduler:
         self._following: set[Sequence] = set()  # Waiting for pages that another is computing.
         self._loading: dict[Load, Sequence] = {}
         self.chunking: list[Sequence] = []
-        self.user_floor = 0  # Where a new user's count of tokens starts.
+        self._user_floor = 0  # The tokens of the user who was seated last.
         self._seniorities = itertools.count(1)
         self._num_skips = 0  # Steps in a row without the most senior prompt.
 
     def add(self, sequence: Sequence) -> None:
+        account = sequence.group.account
+        if not self._line.has_user(account):  # Nobody saves up turns by asking for little.
+            account.tokens = max(account.tokens, self._user_floor)
         self._line.add(sequence, self._rank)
 
     def remove(self, sequence: Sequence) -> None:
@@ -40,15 +46,14 @@ class ChunkedPrefillScheduler:
             if (woken := self._cache.woken.pop()) in self._following:
                 self._following.remove(woken)
                 self.add(woken)
-        while self._line and num_seats > sum(
-            map(len, (self._following, self._loading, self.chunking))
-        ):
+        while self._line and len(self._loading) + len(self.chunking) < num_seats:
             sequence, is_owed = self._line.first(self._rank)
             own = self._standing(sequence)
             ahead = sum(self._standing(each) <= own for each in self.chunking)
-            if ahead >= self._max_chunked and not is_owed:
+            is_crowded = ahead >= self._max_chunked or len(self._following) >= _MAX_FOLLOWERS
+            if is_crowded and not is_owed:
                 return
-            if self._cache.wait_for_another(sequence):
+            if self._cache.follow(sequence, partial(self._may_lead, own)):
                 self._line.call(sequence)
                 self._following.add(sequence)
             elif self._cache.seat(sequence):
@@ -92,6 +97,10 @@ class ChunkedPrefillScheduler:
     def _standing(self, sequence: Sequence) -> Any:
         return self._rank(sequence, sequence.group.account.tokens)
 
+    def _may_lead(self, standing: Any, leader: Sequence) -> bool:
+        """Waiting for one of worse rank would be taking its rank."""
+        return self._standing(leader) <= standing
+
     def _best(self) -> list[Sequence]:
         ranks = {sequence: self._standing(sequence) for sequence in self.chunking}
         best = min(ranks.values())
@@ -101,7 +110,7 @@ class ChunkedPrefillScheduler:
     def _start(self, sequence: Sequence) -> None:
         if not sequence.seniority:
             sequence.seniority = next(self._seniorities)
-            self.user_floor = sequence.group.account.tokens
+            self._user_floor = sequence.group.account.tokens
         if load := self._cache.start_load(sequence):
             self._loading[load] = sequence
         else:

@@ -48,7 +48,8 @@ class Scheduler:
         if isinstance(policy, str):
             require_known("policy", [policy], POLICIES)
             policy = POLICIES[policy]
-        require(isinstance(policy, Policy), "policy", policy, "a name or a Policy")
+        is_instance = isinstance(policy, Policy) and not isinstance(policy, type)
+        require(is_instance, "policy", policy, "a name or an instance of a Policy")
 
         self.stats = Stats()
         self.capacity = min(max_context, num_pages * page_size)  # The longest prompt.
@@ -104,7 +105,7 @@ class Scheduler:
         self.check(request)
         if request.task_id in self._groups:
             raise SharkrunError(f"request {request.task_id!r} is already running")
-        account = self._accounts.setdefault(request.user, Account(self._prefill.user_floor))
+        account = self._accounts.setdefault(request.user, Account())
         account.num_requests += 1
         is_private = request.score or not self._shares
         seed = b"own %d" % next(self._tickets) if is_private else b"salt " + request.cache_salt

@@ -22,7 +22,7 @@ class Tail(NamedTuple):
 class Account:
     """A user's tokens so far, kept while they have requests."""
 
-    tokens: int
+    tokens: int = 0
     num_requests: int = 0
 
 

@@ -46,6 +46,8 @@ class Location(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """A page to copy. From a place on disk to itself, it only marks the page as just used."""
+
     source: Location
     destination: Location
 

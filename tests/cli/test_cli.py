@@ -198,7 +198,7 @@ def test_chat_reuses_the_cache_and_drops_the_oldest_turns():
     done = sharkrun("chat", *flags, input="\n".join(turns))
     notes = done.stderr.splitlines()
     usages = [json.loads(line) for line in notes if line.startswith("{")]
-    assert (done.returncode, len(done.stdout.splitlines()), len(usages)) == (0, 13, 13)
+    assert (done.returncode, len(done.stdout.splitlines()), len(usages)) == (1, 13, 13)
     for before, after in itertools.pairwise(usages[:6]):
         assert after["cached_tokens"] == before["prompt_tokens"] // 16 * 16
     assert max(usage["prompt_tokens"] for usage in usages) <= 396

@@ -125,6 +125,9 @@ def test_a_rebuild_can_change_everything_but_the_weights(vmfb, tmp_path):
         ({"memory_fraction": 0}, "no room"),
         ({"token_budget": 0}, "token_budget"),
         ({"max_sequences": 0}, "max_sequences"),
+        ({"trace": True}, "a path"),
+        ({"overlap": "no"}, "a bool"),
+        ({"polcy": "deadline"}, "did you mean"),
         ({"threads": 1000}, "threads"),
     ],
 )

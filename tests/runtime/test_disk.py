@@ -3,6 +3,7 @@
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import threading
@@ -99,6 +100,28 @@ def test_the_least_recently_used_entries_go_first_and_the_cap_holds(tmp_path):
     kept = [number for number, key in enumerate(keys) if cache.read(key, 2000)]
     assert kept == [0, *range(kept[1], 200)] and len(kept) > 40
     assert bystander.exists() and not abandoned.exists()
+
+
+def test_a_prefix_in_use_stays_on_disk_and_others_lose_their_ends_first(tmp_path):
+    options = {"disk_cache": tmp_path, "disk_cache_gb": 48 * 12_400 / 2**30}  # 48 pages
+    one = Sampling(max_tokens=1)
+
+    def cached(prompts):
+        with Engine.load(tiny_bundle(), **options) as engine:
+            return [engine.generate([prompt], one)[0].usage.cached_tokens for prompt in prompts]
+
+    cached([PROMPT[:64] + own for own in random_prompts(range(40, 70))])
+    assert cached([PROMPT]) == [64]
+    first, second = random_prompts([385, 386])
+    assert cached([first, second]) == [0, 0]
+    assert 0 < cached([first])[0] < 384
+
+
+def test_the_folder_can_be_removed_while_it_is_in_use(tmp_path):
+    with Engine.load(tiny_bundle(), disk_cache=tmp_path / "cache") as engine:
+        shutil.rmtree(tmp_path / "cache")
+        engine.generate([PROMPT], SAMPLING)
+    assert ask(tmp_path / "cache")[0] == 96
 
 
 def test_a_slow_disk_holds_up_only_the_request_that_needs_it(tmp_path, monkeypatch):

@@ -35,7 +35,8 @@ class Machine:
         self.memory = defaultdict(lambda: [None] * page_size)
 
     def transfer(self, source, destination):
-        self.memory[destination] = list(self.memory[source])
+        if source != destination:
+            self.memory[destination] = list(self.memory[source])
 
     def slots(self, row, stop):
         return [slot for page in row.pages for slot in self.memory["device", page]][:stop]

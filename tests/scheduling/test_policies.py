@@ -114,6 +114,29 @@ def test_deadline_shares_tokens_between_users_however_much_each_queues():
     assert sum(user == "modest" for user, _ in run.times) == pytest.approx(80, abs=16)
 
 
+def test_a_user_cannot_save_up_turns_by_keeping_a_stream_open():
+    run = Clocked("deadline")
+    run.submit(("saver", "stream"), 3, None, user="saver")
+    for user in ("steady", "saver"):
+        for number in range(700):
+            run.submit((user, number), 255, user=user)
+        run.times = {}
+        run.step(300)
+    assert sum(user == "steady" for user, _ in run.times) == pytest.approx(150, abs=20)
+
+
+def test_an_urgent_request_does_not_wait_for_the_prefix_of_an_unimportant_one():
+    run = Clocked("deadline")
+    run.scheduler = Scheduler(num_pages=10_000, policy="deadline")
+    run.submit("unimportant", 2000, priority=9)
+    run.step()
+    for number in range(50):
+        run.scheduler.submit(LlmRequest(number, [number + 2] * 300, max_tokens=1, priority=5))
+    run.submit("urgent", 2000)
+    run.step(8)
+    assert "urgent" in run.times
+
+
 def test_a_victim_keeps_its_place_in_line():
     run = Clocked("decode-first")
     run.scheduler = Scheduler(num_pages=4, max_sequences=2)

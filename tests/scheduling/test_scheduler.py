@@ -180,7 +180,7 @@ def test_a_preempted_group_restores_its_prompt_once_and_its_tails_in_chunks():
 
 
 def test_requests_that_arrive_together_compute_their_prefix_once():
-    scheduler = Scheduler(num_pages=200, token_budget=64)
+    scheduler = Scheduler(num_pages=200, token_budget=64, max_sequences=3)
     requests = [LlmRequest(n, prompt(320) + prompt(5, n + 1), max_tokens=1) for n in range(6)]
     machine = finishes_as_alone(scheduler, [*requests, LlmRequest("other", [1], max_tokens=1)])
     assert scheduler.stats.prefill_tokens == 320 + 6 * 5 + 1
