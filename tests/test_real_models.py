@@ -154,7 +154,8 @@ def test_every_policy_preemption_and_tier_gives_the_same_bits(tmp_path):
 
 
 def test_perplexity_at_f32_is_that_of_transformers(tmp_path):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    # AutoTokenizer would drop the step of this tokenizer.json that splits digits off.
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
     text = tokenizer.decode(prompts(SMOL, [900])[0]).replace("\r", "")
     (tmp_path / "text").write_text(text)
     vmfb = exported(SMOL, weights="f32", kv="f32")
