@@ -36,7 +36,7 @@ class Engine:
 
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         manifest = self._manifest = bundle.manifest
-        self._options, self._ids = options, itertools.count()
+        self._ids = itertools.count()
         with ExitStack() as on_failure:
             runner = LocalRunner(bundle, options)
             on_failure.callback(runner.close)
@@ -46,7 +46,7 @@ class Engine:
                 num_pages=runner.num_pages,
                 page_size=manifest.page_size,
                 max_context=manifest.max_context,
-                token_budget=options.token_budget,
+                token_budget=runner.token_budget,
                 max_sequences=options.max_sequences,
                 max_chunked=options.max_chunked,
                 policy=options.policy,
@@ -57,7 +57,9 @@ class Engine:
             )
             timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
-        self._loop = Loop(runner, self._scheduler, options.overlap, timeline)
+        self._token_budget = runner.token_budget
+        overlap = True if options.overlap is None and not runner.is_cpu else options.overlap
+        self._loop = Loop(runner, self._scheduler, overlap, timeline)
         atexit.register(self.close)
 
     @classmethod
@@ -168,7 +170,7 @@ class Engine:
 
     def _score(self, tokens: list[int], context: int, logits: bool) -> Iterator[Score]:
         starts = iter(range(0, len(tokens) - 1, context))
-        num_ahead = 2 + self._options.token_budget // context  # Enough to fill every step.
+        num_ahead = 2 + self._token_budget // context  # Enough to fill every step.
         windows: deque[Scoring] = deque()
         try:
             while True:

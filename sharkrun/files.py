@@ -1,11 +1,14 @@
-"""Reading text files as people really save them."""
+"""Reading text files as people really save them, and where our own are kept."""
 
 import codecs
 import io
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
+
+import platformdirs
 
 from sharkrun.errors import SharkrunError
 
@@ -41,6 +44,10 @@ def is_unicode(text: str) -> bool:
     except UnicodeEncodeError:
         return False
     return True
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("SHARKRUN_CACHE") or platformdirs.user_cache_dir("sharkrun"))
 
 
 def open_binary(path: Path) -> io.BufferedReader:

@@ -115,7 +115,7 @@ class Loop:
         selections = [each for job, row in wanting for each in job.selections(row)]
         wants_logits = any(job.wants_logits for job, _ in wanting)
         run = self._runner.prepare(task, selections, wants_logits, self._loaded)
-        # Unless told, only a lone decode is overlapped: the one case that measures faster.
+        # Unless told, a CPU overlaps only a lone decode: the one case that measures faster.
         is_lone = len(task.rows) == 1 and task.entry_point == "decode"
         is_wanted = is_lone if self._overlap is None else self._overlap
         self._may_overlap = is_wanted and not any(job.needs_tokens for job, _ in wanting)

@@ -16,6 +16,7 @@ import tokenizers
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import ExportOptions
+from sharkrun.runtime import cards
 from sharkrun.runtime.bundle import Bundle, sibling
 from sharkrun.runtime.device import Device
 
@@ -30,7 +31,7 @@ def needs(present, what):
 
 def vulkan_device():
     try:
-        return Device("vulkan")
+        return Device(cards.choose("vulkan:generic", None).uri)
     except SharkrunError as error:
         return needs(False, f"a Vulkan device ({error})")
 

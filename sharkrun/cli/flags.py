@@ -17,7 +17,7 @@ from sharkrun.runtime.options import EngineOptions
 Flags = dict[str, tuple[Any, str, str]]  # A keyword's name: its type, placeholder and help.
 
 _EXPORT: Flags = {
-    "target": (str, "T", "auto (default), cpu[:NAME], cuda[:ARCH], hip[:ARCH] or vulkan[:ARCH]"),
+    "target": (str, "T", "auto (default), cpu[:NAME], cuda[:ARCH], hip[:ARCH], vulkan or metal"),
     "weights": (str, "|".join(WEIGHTS), "default: native, the checkpoint's own precision"),
     "kv": (str, "|".join(KV), "precision of the KV cache (default: f16)"),
     "page_size": (int, "N", "tokens in a page of the cache (default: 16)"),
@@ -25,11 +25,11 @@ _EXPORT: Flags = {
     "recipe": (Path, "FILE", "a TOML file of these settings, which flags override"),
 }
 _ENGINE: Flags = {
-    "device": (str, "URI", "an IREE device, such as cuda://1 (default: the first that fits)"),
+    "device": (str, "URI", "a card's number, or a URI such as cuda://1 (default: the first fit)"),
     "threads": (int, "N", "CPU threads (default: one for each core)"),
     "pages": (int, "N", "size of the KV cache pool (default: from free memory)"),
-    "memory_fraction": (float, "F", "the pool's share of free memory (default: 0.8, up to 4 GiB)"),
-    "token_budget": (int, "N", "most tokens in a step (default: 256)"),
+    "memory_fraction": (float, "F", "the pool's share of free memory (default: 0.8)"),
+    "token_budget": (int, "N", "most tokens in a step (default: 256 on a CPU, 2048 on a card)"),
     "max_sequences": (int, "N", "most sequences running at once (default: 256)"),
     "max_chunked": (int, "N", "prompts that share a step evenly (default: 2)"),
     "policy": (str, "NAME", "decode-first (default), prefill-first or deadline"),
@@ -86,7 +86,7 @@ class Parser(argparse.ArgumentParser):
         self.add_bundle_flags()
         add = self.add_group("engine", _ENGINE).add_argument
         add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share no pages")
-        text = "plan each step while the last one runs (default: with one sequence)"
+        text = "plan each step while the last one runs (default: on a GPU, or for one sequence)"
         add("--overlap", action=argparse.BooleanOptionalAction, help=text)
 
     def add_sampling_flags(self) -> None:

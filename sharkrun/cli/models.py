@@ -3,7 +3,6 @@
 import fcntl
 import hashlib
 import json
-import os
 import re
 import signal
 import subprocess
@@ -11,13 +10,12 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-import platformdirs
-
 import sharkrun.export
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.targets import parse_target
+from sharkrun.files import cache_folder
 from sharkrun.runtime.bundle import MANIFEST, VMFB, Bundle, sibling
 
 
@@ -27,9 +25,8 @@ def cached_bundle(options: ExportOptions) -> Path:
     options = options if model.endswith(VMFB) else options.over(DEFAULTS)
     if options.target:
         options = replace(options, target=str(parse_target(options.target)))
-    root = Path(os.environ.get("SHARKRUN_CACHE") or platformdirs.user_cache_dir("sharkrun"))
     name = re.sub(r"[^\w.-]", "_", Path(model).resolve().name)[:60]
-    vmfb = root / "bundles" / f"{name}-{_fingerprint(options)}{VMFB}"
+    vmfb = cache_folder() / "bundles" / f"{name}-{_fingerprint(options)}{VMFB}"
     if _is_usable(vmfb):
         return vmfb
     vmfb.parent.mkdir(parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 Buffers start on the meta device, since tracing needs only their shapes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,17 +13,18 @@ from torch import Tensor, nn
 from sharkrun.errors import SharkrunError
 from sharkrun.export import ops, rotary
 from sharkrun.export.packing import Matrix
+from sharkrun.export.targets import Target
 
 
 @dataclass(frozen=True)
 class Build:
     """The export's choices, settled."""
 
-    weights: str  # f32, f16, bf16 or q8
+    target: Target
+    weights: str  # A key of `packing.BITS`.
     kv: str
     page_size: int
     max_context: int
-    layers_per_buffer: int
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Source:
 
     parts: dict[str, tuple[int, ...]]
     convert: Callable[..., Tensor]
+    matrix: Matrix | None = None
 
 
 @dataclass
@@ -48,25 +50,32 @@ class Weighted(nn.Module):
         super().__init__()
         self.sources: dict[str, Source] = {}
 
-    def declare(
-        self, name: str, shape: tuple[int, ...], dtype: torch.dtype, source: Source
-    ) -> None:
-        self.register_buffer(name, torch.empty(shape, dtype=dtype, device="meta"))
+    def declare(self, name: str, shape: tuple[int, ...], source: Source) -> None:
+        self.register_buffer(name, torch.empty(shape, dtype=torch.float32, device="meta"))
         self.sources[name] = source
 
 
-def sources(model: nn.Module) -> Iterator[tuple[str, Tensor, Source]]:
-    for key, buffer in model.named_buffers():
-        owner, _, name = key.rpartition(".")
-        module = model.get_submodule(owner)
-        assert isinstance(module, Weighted)
-        yield key, buffer, module.sources[name]
+def shard_names(name: str, count: int) -> list[str]:
+    return [name, *(f"{name}{index}" for index in range(1, count))]
+
+
+def sources(model: nn.Module) -> Iterator[tuple[dict[str, Tensor], Source]]:
+    """Each source, after the buffers that hold its rows between them, by their keys."""
+    for owner, module in model.named_modules():
+        for name, source in module.sources.items() if isinstance(module, Weighted) else ():
+            names = shard_names(name, len(source.matrix.shards) if source.matrix else 1)
+            yield {f"{owner}.{each}": module.get_buffer(each) for each in names}, source
+
+
+def load(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
+    """Puts weights, of any type and shape, in the place of the meta buffers."""
+    state = model.state_dict()
+    shaped = {key: tensors[key].view(old.dtype).view(old.shape) for key, old in state.items()}
+    model.load_state_dict(shaped, assign=True)
 
 
 class Projection(Weighted):
     """One product for several of the checkpoint's linear layers, given as names and widths."""
-
-    weight: Tensor
 
     def __init__(
         self,
@@ -81,26 +90,34 @@ class Projection(Weighted):
         """`norm` is an RMS norm's name and epsilon. `gate` is the first part's activation."""
         super().__init__()
         width = sum(parts.values())
-        matrix = Matrix(width // 2 if gate else width, inputs, build.weights, gated=bool(gate))
+        stored = build.target.order, build.target.max_buffer_bytes
+        matrix = Matrix(width // 2 if gate else width, inputs, build.weights, bool(gate), *stored)
         self.op = ops.Project(matrix, norm[1] if norm else 0.0, gate or "silu")
         shapes = {f"{name}.weight": (outputs, inputs) for name, outputs in parts.items()}
-        packed = matrix.num_tiles, matrix.tile_words
-        self.declare("weight", packed, torch.int32, Source({**shapes}, matrix.pack))
+        self.sources["weight"] = Source({**shapes}, matrix.pack, matrix)
+        self._names = shard_names("weight", len(matrix.shards))
+        for name, tiles in zip(self._names, matrix.shards, strict=True):
+            shard = torch.empty(len(tiles), matrix.tile_words, dtype=torch.int32, device="meta")
+            self.register_buffer(name, shard)
         if norm:
             source = Source({f"{norm[0]}.weight": (inputs,)}, Tensor.float)
-            self.declare("norm", (inputs,), torch.float32, source)
+            self.declare("norm", (inputs,), source)
         if bias:
             source = Source({f"{name}.bias": (n,) for name, n in parts.items()}, Tensor.float)
-            self.declare("bias", (width,), torch.float32, source)
+            self.declare("bias", (width,), source)
 
     def forward(
         self, x: Tensor, residual: Tensor | None = None, added: Tensor | None = None
     ) -> Tensor:
         norm, bias = getattr(self, "norm", None), getattr(self, "bias", None)
-        return self.op(x, self.weight, norm, bias, added, residual)
+        return self.op(x, norm, bias, added, residual, *self.shards)
 
     def look_up(self, tokens: Tensor, previous: Tensor) -> Tensor:
-        return ops.Embed(self.op.matrix)(tokens, previous, self.weight)
+        return ops.Embed(self.op.matrix)(tokens, previous, *self.shards)
+
+    @property
+    def shards(self) -> list[Tensor]:
+        return [getattr(self, name) for name in self._names]
 
 
 class Attention(Weighted):
@@ -115,13 +132,13 @@ class Attention(Weighted):
         head_dim, self.num_heads = 2 * len(frequencies), num_heads
         if num_heads % num_kv_heads:
             raise SharkrunError(f"{num_heads} heads cannot share {num_kv_heads} KV heads evenly")
-        self.per_buffer = build.layers_per_buffer
+        # A CPU keeps each page in one piece of memory. A GPU's buffers are limited in size.
+        self.per_buffer = num_layers if build.target.isa else 1
         sizes = (min(self.per_buffer, left) for left in range(num_layers, 0, -self.per_buffer))
-        self.pagings = [
-            ops.Paging(size, num_kv_heads, head_dim, build.page_size, build.kv) for size in sizes
-        ]
+        shape = num_kv_heads, head_dim, build.page_size, build.kv, build.target.order
+        self.pagings = [ops.Paging(size, *shape) for size in sizes]
         source = Source({}, partial(rotary.angles, frequencies, build.max_context))
-        self.declare("angles", (build.max_context, head_dim), torch.float32, source)
+        self.declare("angles", (build.max_context, head_dim), source)
 
     def forward(self, qkv: Tensor, step: Step, layer: int, window: int = 0) -> Tensor:
         index, layer = divmod(layer, self.per_buffer)

@@ -24,19 +24,24 @@ Shapes = list[tuple[tuple[Any, ...], str]]  # Sizes are ints, or symbols of torc
 tracer: ContextVar[Callable[..., Any] | None] = ContextVar("tracer", default=None)
 
 
-class Op(ABC):
+class Stage(ABC):
+    """What one kernel computes."""
+
     # The argument that is returned last, in place. IREE copies a tensor that is both read and
     # later written, so even an op that only reads the cache has to pass it on.
     passes_on: ClassVar[int | None] = None
+
+    @abstractmethod
+    def results(self, *arguments: Any) -> Shapes:
+        """The shape and element type of each new tensor, from the arguments' shapes."""
+
+
+class Op(Stage):
     eager: Callable[..., Any]
 
     def __call__(self, *arguments: Tensor | int | None) -> Any:
         trace = tracer.get()
         return trace(self, arguments) if trace else self.eager(*arguments)
-
-    @abstractmethod
-    def results(self, *arguments: Any) -> Shapes:
-        """The shape and element type of each new tensor, from the arguments' shapes."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +53,9 @@ class Embed(Op):
     def results(self, *arguments: Any) -> Shapes:
         return [((arguments[0].shape[0], self.matrix.inputs), "f32")]
 
-    def eager(self, tokens: Tensor, previous: Tensor, weight: Tensor) -> Tensor:
+    def eager(self, tokens: Tensor, previous: Tensor, *shards: Tensor) -> Tensor:
         earlier = previous[(-1 - tokens).clamp(min=0), Picked.TOKEN]
-        return self.matrix.unpack(weight)[torch.where(tokens < 0, earlier, tokens)]
+        return self.matrix.look_up(torch.where(tokens < 0, earlier, tokens), _whole(shards))
 
 
 @dataclass(frozen=True)
@@ -82,17 +87,17 @@ class Project(Op):
     def eager(
         self,
         x: Tensor,
-        weight: Tensor,
         norm: Tensor | None,
         bias: Tensor | None,
         added: Tensor | None,
         residual: Tensor | None,
+        *shards: Tensor,
     ) -> Tensor:
         if norm is not None:
             x = functional.rms_norm(x, norm.shape, norm, self.norm_epsilon)
-        y = functional.linear(x, self.matrix.unpack(weight), bias)
-        if added is not None:
-            y = y + added
+        y = self.matrix.multiply(x, _whole(shards))
+        for term in (bias, added):
+            y = y if term is None else y + term
         if self.matrix.gated:
             gate, up = y.chunk(2, dim=1)
             silu = self.activation == "silu"
@@ -100,11 +105,16 @@ class Project(Op):
         return y if residual is None else residual + y
 
 
+def _whole(shards: tuple[Tensor, ...]) -> Tensor:
+    return torch.cat(shards) if len(shards) > 1 else shards[0]
+
+
 @dataclass(frozen=True)
 class Paging:
-    """One cache buffer: [page][layer][KV head][keys [dim][slot], then values [slot][dim]].
+    """One cache buffer: [page][layer][KV head][keys, then values].
 
-    Keys are transposed so that one vector holds a dimension of many positions.
+    A CPU's vector spans a product's outputs, so keys are [dim][slot] and values [slot][dim].
+    A GPU's thread loads a run of the summed axis, so there it is the other way round.
     """
 
     num_layers: int
@@ -112,6 +122,7 @@ class Paging:
     head_dim: int
     page_size: int
     kind: str  # f16, bf16 or f32
+    order: str = "cpu"
 
     @property
     def keys_size(self) -> int:
@@ -121,15 +132,21 @@ class Paging:
     def page_elements(self) -> int:
         return self.num_layers * self.num_kv_heads * 2 * self.keys_size
 
+    @property
+    def strides(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """For keys and for values: the distance between slots, and that between dimensions."""
+        plain, transposed = (self.head_dim, 1), (1, self.page_size)
+        return (transposed, plain) if self.order == "cpu" else (plain, transposed)
+
     def split(self, cache: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """Views of a layer's keys and values, each [page, slot, KV head, dim]."""
-        keys, values = cache.view(len(cache), self.num_layers, -1, 2, self.keys_size)[
-            :, layer
-        ].unbind(2)
-        return (
-            keys.unflatten(2, (self.head_dim, -1)).permute(0, 3, 1, 2),
-            values.unflatten(2, (-1, self.head_dim)).permute(0, 2, 1, 3),
+        heads = cache.view(len(cache), self.num_layers, -1, 2, self.keys_size)[:, layer]
+        shape = *heads.shape[:2], self.page_size, self.head_dim
+        keys, values = (
+            part.as_strided(shape, (*part.stride()[:2], *strides)).transpose(1, 2)
+            for part, strides in zip(heads.unbind(2), self.strides, strict=True)
         )
+        return keys, values
 
 
 @dataclass(frozen=True)
@@ -145,7 +162,7 @@ class _CacheOp(Op):
 
     def _places(self, rows: Tensor, num_tokens: int) -> tuple[Tensor, Tensor]:
         """Each token's position and page table."""
-        index = torch.arange(num_tokens)
+        index = torch.arange(num_tokens, device=rows.device)
         own = rows[torch.searchsorted(rows[:, Row.OFFSET].contiguous(), index, right=True) - 1]
         return own[:, Row.START] + index - own[:, Row.OFFSET], own[:, Row.PAGES :]
 

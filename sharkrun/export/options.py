@@ -43,7 +43,7 @@ class ExportOptions:
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), 1, limit)
         if self.target is not None:
-            parse_target(self.target)
+            parse_target(self.target, find=list)
 
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}

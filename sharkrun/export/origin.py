@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,13 @@ import tokenizers
 import torch
 
 from sharkrun.errors import SharkrunError
+from sharkrun.export.archive import mapped
 from sharkrun.export.checkpoint import Checkpoint
 from sharkrun.export.config import Config
-from sharkrun.export.layers import Source
+from sharkrun.export.layers import Source, shard_names
 from sharkrun.export.models import family
 from sharkrun.export.options import DEFAULTS, ExportOptions
+from sharkrun.export.targets import parse_target
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, WEIGHTS, Bundle
 from sharkrun.text.tokenizer import Tokenizer
 
@@ -30,12 +32,8 @@ class Origin:
     stop_tokens: list[int]
     special_tokens: dict[str, str]
     sampling: dict[str, Any]
-    # Checks that a buffer of this name and size can be made, and gives the way to make it.
-    find: Callable[[str, int, Source], Callable[[], memoryview]]
-
-
-def as_bytes(tensor: torch.Tensor) -> memoryview:
-    return tensor.contiguous().view(torch.uint8).flatten().numpy().data
+    # Checks that a tensor of this name and size can be made, and gives the way to make it.
+    find: Callable[[str, int, Source], Callable[[], torch.Tensor]]
 
 
 def from_checkpoint(model: str, options: ExportOptions) -> Origin:
@@ -47,10 +45,10 @@ def from_checkpoint(model: str, options: ExportOptions) -> Origin:
         eos = tokenizers.Tokenizer.from_str(definition).token_to_id(special["eos_token"])
         stop_tokens.update([] if eos is None else [eos])
 
-    def find(key: str, size: int, source: Source) -> Callable[[], memoryview]:
+    def find(key: str, size: int, source: Source) -> Callable[[], torch.Tensor]:
         for name, shape in source.parts.items():
             checkpoint.check(name, shape)
-        return lambda: as_bytes(source.convert(torch.cat([*map(checkpoint.tensor, source.parts)])))
+        return lambda: source.convert(torch.cat([*map(checkpoint.tensor, source.parts)]))
 
     return Origin(
         name=Path(model).resolve().name if Path(model).exists() else model,
@@ -67,7 +65,7 @@ def from_checkpoint(model: str, options: ExportOptions) -> Origin:
 
 
 def from_bundle(vmfb: str, options: ExportOptions) -> Origin:
-    """Needs everything but the VMFB. The weights are copied bit for bit."""
+    """Needs everything but the VMFB. The weights keep their values exactly."""
     bundle = Bundle(vmfb)
     old = bundle.manifest
     if options.weights not in (None, "native", old.weights):
@@ -76,21 +74,28 @@ def from_bundle(vmfb: str, options: ExportOptions) -> Origin:
             f"for {options.weights}, export {old.source} again"
         )
     bundle.verify(WEIGHTS)
-    index = bundle.weights()
+    tensors, old_target = mapped(bundle.weights()), parse_target(old.target)
     before = ExportOptions(None, old.target, None, old.kv, old.page_size, old.max_context)
     options = options.over(before)
 
-    def find(key: str, size: int, source: Source) -> Callable[[], memoryview]:
-        entry = entries.get(key)
-        if entry is None or entry.length != size:
+    def find(key: str, size: int, source: Source) -> Callable[[], torch.Tensor]:
+        matrix = source.matrix
+        count = len(replace(matrix, max_bytes=old_target.max_buffer_bytes).shards) if matrix else 1
+        shards = [tensors[name] for name in shard_names(key, count) if name in tensors]
+        if sum(shard.nbytes for shard in shards) != size:
             raise SharkrunError(f"the weights of {vmfb} do not fit its manifest, at {key}")
-        return lambda: entry.file_view
+        if matrix is None:
+            return lambda: shards[0]
+        tiles = [shard.view(torch.int32).view(-1, matrix.tile_words) for shard in shards]
+        return lambda: matrix.reorder(torch.cat(tiles), old_target.order)
 
-    entries = dict(index.items())
+    new_target = parse_target(str(options.target))
+    stored = [(each.order, each.max_buffer_bytes) for each in (old_target, new_target)]
+    # The id names the weights file, whose table of angles depends on the context.
+    is_same_file = stored[0] == stored[1] and options.max_context == old.max_context
     return Origin(
         name=old.source,
-        # The id names the weights file, whose table of angles depends on the context.
-        bundle_id=old.bundle_id if options.max_context == old.max_context else uuid.uuid4().hex,
+        bundle_id=old.bundle_id if is_same_file else uuid.uuid4().hex,
         config=old.config,
         options=options,
         weights=old.weights,

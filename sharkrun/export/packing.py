@@ -1,36 +1,51 @@
-"""The stored form of a weight matrix, the same on every target.
+"""The stored form of a weight matrix.
 
 A matrix [outputs, inputs] is padded with zeros and cut into tiles of 16 output columns, each
-contiguous, so that a thread streams a tile from start to end. It is held as i32 words.
+contiguous, so that a kernel streams a tile from start to end. It is held as i32 words. Tiles come
+in pairs. In a gated matrix a pair is the gate and the up tile of the same columns.
 
-    f32, f16, bf16   [tile][input][column]
-    q8               [tile][block of 32 inputs][16 f16 scales, then [pair of inputs][column][2] i8]
+Quantised kinds have a code for each weight, and an f16 scale for each column's block of 32 inputs.
+Within a tile, the order suits the family of targets:
 
-Tiles come in pairs. In a gated matrix a pair is the gate and the up tile of the same columns.
+    cpu, floats   [input][column]
+    cpu, q8       [block][16 scales, then [2 inputs][column][2] i8]
+    cpu, q4       [block][16 scales, then [8 inputs][column][4] bytes]: inputs i and i + 4 are the
+                  low and high half of byte i, each plus 8
+    gpu           [as many inputs as fill 16 bytes][column][4 words], then, if quantised,
+                  [block][8 words]: the scales of columns c and c + 8. A word's even inputs are in
+                  its low half and its odd ones in the high half. Codes are offset to be unsigned.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
-from sharkrun.errors import SharkrunError
+from sharkrun.export.quantise import BLOCK, quantise
 
 TILE = 16
-BLOCK = 32
 SCALE_WORDS = TILE // 2
 FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_BLOCK_WORDS = {"f32": 512, "f16": 256, "bf16": 256, "q8": SCALE_WORDS + 128}
-_TILES_AT_ONCE = 64  # Bounds the temporaries of packing a large matrix.
+BITS = {"f32": 32, "f16": 16, "bf16": 16, "q8": 8, "q4": 4}
+_TILES_AT_ONCE = 64  # Bounds the temporaries.
+
+# Floats or i8 codes [tile, column, input], and for codes their scales [tile, column, block].
+_Tiles = tuple[Tensor, Tensor | None]
 
 
 @dataclass(frozen=True)
 class Matrix:
     outputs: int
     inputs: int
-    kind: str  # f32, f16, bf16 or q8
+    kind: str  # A key of BITS.
     gated: bool = False  # Holds two matrices of this size.
+    order: str = "cpu"
+    max_bytes: int = 0  # If set, the tiles are stored in several shards of at most this size.
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.kind not in FLOATS
 
     @property
     def num_tiles(self) -> int:
@@ -42,11 +57,18 @@ class Matrix:
 
     @property
     def block_words(self) -> int:
-        return _BLOCK_WORDS[self.kind]
+        return TILE * BITS[self.kind] + SCALE_WORDS * self.is_quantised
 
     @property
     def tile_words(self) -> int:
         return self.num_blocks * self.block_words
+
+    @property
+    def shards(self) -> list[range]:
+        """The tiles in each."""
+        total = self.num_tiles
+        step = self.max_bytes // (8 * self.tile_words) * 2 or total
+        return [range(first, min(first + step, total)) for first in range(0, total, step)]
 
     def pack(self, weight: Tensor) -> Tensor:
         """[outputs, inputs], or the gate stacked on the up matrix, to [tiles, words]."""
@@ -55,31 +77,85 @@ class Matrix:
         if (columns, inputs) != (self.outputs, self.inputs):
             parts = pad(parts, (0, inputs - self.inputs, 0, columns - self.outputs))
         tiles = parts.unflatten(1, (-1, TILE)).transpose(0, 1).flatten(0, 1)
-        packed = torch.empty(self.num_tiles, self.tile_words, dtype=torch.int32)
+        packed = weight.new_empty(self.num_tiles, self.tile_words, dtype=torch.int32)
         for some, into in zip(*(t.split(_TILES_AT_ONCE) for t in (tiles, packed)), strict=True):
-            into.copy_(self._encode(some).view(torch.int32))
+            if self.is_quantised:
+                into.copy_(self._join(*quantise(some, self.kind)))
+            else:
+                into.copy_(self._join(some.to(FLOATS[self.kind]), None))
         return packed
 
-    def unpack(self, packed: Tensor) -> Tensor:
-        """The f32 matrix that `packed` stands for, in the shape that `pack` takes."""
-        if self.kind == "q8":
-            blocks = packed.unflatten(1, (self.num_blocks, -1))
-            scales = blocks[..., :SCALE_WORDS].view(torch.float16).float()
-            codes = blocks[..., SCALE_WORDS:].view(torch.int8).unflatten(2, (-1, TILE, 2))
-            tiles = (codes * scales[:, :, None, :, None]).permute(0, 3, 1, 2, 4).flatten(2)
-        else:
-            tiles = packed.view(FLOATS[self.kind]).float().unflatten(1, (-1, TILE)).transpose(1, 2)
-        parts = tiles.unflatten(0, (-1, 1 + self.gated)).transpose(0, 1).flatten(1, 2)
-        return parts[:, : self.outputs, : self.inputs].flatten(0, 1)
+    def reorder(self, packed: Tensor, order: str) -> Tensor:
+        """The same values, from tiles that are stored in another order."""
+        if order == self.order:
+            return packed
+        old = replace(self, order=order)
+        return torch.cat([self._join(*old._split(some)) for some in packed.split(_TILES_AT_ONCE)])
 
-    def _encode(self, tiles: Tensor) -> Tensor:
-        if self.kind != "q8":
-            return tiles.transpose(1, 2).to(FLOATS[self.kind]).flatten(1).contiguous()
-        blocks = tiles.float().unflatten(2, (-1, BLOCK))  # [tile, column, block, input]
-        scales = (blocks.abs().amax(-1) / 127).half()
-        if scales.isinf().any():
-            raise SharkrunError("a weight is too large for q8's f16 scales: use --weights native")
-        codes = (blocks / scales[..., None]).nan_to_num(0).round().clamp(-127, 127).to(torch.int8)
-        codes = codes.unflatten(3, (-1, 2)).permute(0, 2, 3, 1, 4).flatten(2)
-        scales = scales.transpose(1, 2).flatten().view(torch.int8).view(*codes.shape[:2], -1)
-        return torch.cat([scales, codes], 2).flatten(1)
+    def multiply(self, x: Tensor, packed: Tensor) -> Tensor:
+        """[rows, inputs] to [rows, outputs], or to the gate's outputs and then the up matrix's."""
+        parts = (self._decode(some).flatten(0, 1) for some in packed.split(_TILES_AT_ONCE))
+        y = torch.cat([linear(x, part) for part in parts], 1)
+        y = y.unflatten(1, (-1, 1 + self.gated, TILE)).transpose(1, 2).flatten(2)
+        return y[..., : self.outputs].flatten(1)
+
+    def look_up(self, columns: Tensor, packed: Tensor) -> Tensor:
+        """The f32 weights of these outputs, of a matrix that is not gated."""
+        return self._decode(packed[columns // TILE])[torch.arange(len(columns)), columns % TILE]
+
+    def _decode(self, packed: Tensor) -> Tensor:
+        values, scales = self._split(packed)
+        if scales is not None:
+            values = (values.unflatten(2, (-1, BLOCK)) * scales.float()[..., None]).flatten(2)
+        return values[..., : self.inputs].float()
+
+    def _join(self, values: Tensor, scales: Tensor | None) -> Tensor:
+        if scales is None:
+            together = 1 if self.order == "cpu" else 128 // BITS[self.kind]
+            return _words(values.unflatten(2, (-1, together)).transpose(1, 2), 1)
+        scales = scales.transpose(1, 2)
+        if self.order == "gpu":
+            shifts = self._shifts(values)
+            codes = (values.int() + self._offset).unflatten(2, (-1, 4, len(shifts)))
+            words = (codes << shifts).sum(-1, dtype=torch.int32).transpose(1, 2)
+            return torch.cat([words.flatten(1), _words(scales.unflatten(2, (2, -1)).mT, 1)], 1)
+        if self.kind == "q4":
+            low, high = (values + 8).view(torch.uint8).unflatten(2, (-1, 2, 4)).unbind(3)
+            groups = low | high << 4
+        else:
+            groups = values.unflatten(2, (-1, 2))
+        blocks = groups.transpose(1, 2).unflatten(1, (self.num_blocks, -1))
+        return torch.cat([_words(scales, 2), _words(blocks, 2)], 2).flatten(1)
+
+    def _split(self, packed: Tensor) -> _Tiles:
+        def columns(stored: Tensor, together: int) -> Tensor:
+            return stored.reshape(len(packed), -1, TILE, together).transpose(1, 2)
+
+        if not self.is_quantised:
+            together = 1 if self.order == "cpu" else 128 // BITS[self.kind]
+            return columns(packed.view(FLOATS[self.kind]), together).flatten(2), None
+        if self.order == "gpu":
+            words, scales = packed.tensor_split([-self.num_blocks * SCALE_WORDS], 1)
+            codes = columns(words, 4)[..., None] >> self._shifts(packed) & 2 * self._offset - 1
+            scales = scales.view(torch.float16).unflatten(1, (-1, SCALE_WORDS, 2)).mT.flatten(2)
+            return (codes - self._offset).to(torch.int8).flatten(2), scales.mT
+        scales, words = packed.unflatten(1, (self.num_blocks, -1)).tensor_split([SCALE_WORDS], 2)
+        if self.kind == "q4":
+            both = columns(words.view(torch.int8), 4)
+            codes = torch.cat([both & 15, both >> 4 & 15], 3) - 8
+        else:
+            codes = columns(words.view(torch.int8), 2)
+        return codes.flatten(2), scales.view(torch.float16).mT
+
+    @property
+    def _offset(self) -> int:
+        return 1 << BITS[self.kind] - 1
+
+    def _shifts(self, like: Tensor) -> Tensor:
+        bits = BITS[self.kind]
+        element = torch.arange(32 // bits, dtype=torch.int32, device=like.device)
+        return element % 2 * 16 + element // 2 * bits
+
+
+def _words(tensor: Tensor, from_axis: int) -> Tensor:
+    return tensor.flatten(from_axis).contiguous().view(torch.int32)

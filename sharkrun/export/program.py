@@ -22,7 +22,7 @@ def forward(model: Llama, tensors: list[Tensor], one_token_rows: bool) -> tuple[
 def entry_points(model: Llama) -> dict[str, EntryPoint]:
     inputs = list(_inputs(model).values())
     return {
-        name: EntryPoint(partial(forward, one_token_rows=name == "decode"), inputs)
+        name: EntryPoint(partial(forward, one_token_rows=name == "decode"), inputs, name)
         for name in ENTRY_POINTS
     }
 

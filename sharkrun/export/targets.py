@@ -1,10 +1,11 @@
 """The machines that a bundle can be compiled for."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from sharkrun.errors import SharkrunError
-from sharkrun.runtime import cpu
+from sharkrun.errors import SharkrunError, require_known
+from sharkrun.runtime import cards, cpu
 
 
 @dataclass(frozen=True)
@@ -44,13 +45,62 @@ INSTRUCTION_SETS = {
     ),
 }
 
-# For each GPU driver: the default architecture, and the form of the others.
-_GPUS = {"cuda": ("sm_80", r"sm_\d+"), "hip": ("gfx942", r"gfx\w+"), "vulkan": ("generic", r"\w+")}
+
+def _choices(groups: dict[str, str]) -> dict[str, str]:
+    return {
+        name: architecture
+        for architecture, names in groups.items()
+        for name in (architecture, *names.split())
+    }
+
+
+_CUDA = {
+    "sm_80": "a100 a30 ampere",
+    "sm_70": "v100 volta",
+    "sm_75": "t4 rtx2080 turing",
+    "sm_86": "a10 a40 a6000 rtx3060 rtx3070 rtx3080 rtx3090",
+    "sm_89": "l4 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090 ada",
+    "sm_90": "sm_90a h100 h200 gh200 hopper",
+    "sm_100": "b200 blackwell",
+    "sm_120": "rtx5070 rtx5080 rtx5090",
+} | dict.fromkeys(("sm_60", "sm_61", "sm_72", "sm_87", "sm_103", "sm_110", "sm_121"), "")
+_HIP = {
+    "gfx942": "mi300 mi300a mi300x mi325x cdna3",
+    "gfx90a": "mi210 mi250 mi250x cdna2",
+    "gfx950": "mi350x mi355x cdna4",
+    "gfx1030": "rx6800 rx6900xt rdna2",
+    "gfx1100": "rx7900xt rx7900xtx w7900 rdna3",
+    "gfx1101": "rx7700xt rx7800xt",
+    "gfx1102": "rx7600",
+    "gfx1200": "rx9060xt",
+    "gfx1201": "rx9070 rx9070xt rdna4",
+} | dict.fromkeys(("gfx1031", "gfx1032", "gfx1103", "gfx1150", "gfx1151"), "")
+# These run a vendor's kernels with its matrix instruction emulated, to test them without its card.
+EMULATIONS = {f"emulated-{name}": name for name in ("mma", "mfma", "wmma3", "wmma4")}
+# For each family, every name that it takes and the architecture meant. The first is the default.
+_GPUS = {
+    "cuda": _choices(_CUDA),
+    "hip": _choices(_HIP),
+    # One module serves every Vulkan card.
+    "vulkan": dict.fromkeys(["generic", *_choices(_CUDA), *_choices(_HIP), "arc"], "generic")
+    | {name: name for name in EMULATIONS},
+    "metal": dict.fromkeys(["generic", "apple", "m1", "m2", "m3", "m4", "m5"], "generic"),
+}
+# IREE's baseline, which assumes no optional feature, with the workgroups that desktop cards allow.
+_VULKAN_DEVICE = (
+    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
+    '{iree_codegen.target_info = #iree_gpu.target<arch = "generic", '
+    'features = "spirv:v1.3,cap:Shader", wgp = <compute = fp32|int32, storage = b32, '
+    "subgroup = none, subgroup_size_choices = [64], max_workgroup_sizes = [256, 256, 64], "
+    "max_thread_count_per_workgroup = 256, max_workgroup_memory_bytes = %d, "
+    "max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
+)
+_AMD_MATRIX = {"gfx9": "mfma", "gfx11": "wmma3", "gfx12": "wmma4"}
 
 
 @dataclass(frozen=True)
 class Target:
-    family: str  # cpu, cuda, hip or vulkan
+    family: str  # cpu, cuda, hip, vulkan or metal
     variant: str
 
     def __str__(self) -> str:
@@ -59,6 +109,27 @@ class Target:
     @property
     def isa(self) -> InstructionSet | None:
         return INSTRUCTION_SETS[self.variant] if self.family == "cpu" else None
+
+    @property
+    def order(self) -> str:
+        """Of weights and pages in memory."""
+        return "cpu" if self.isa else "gpu"
+
+    @property
+    def is_spirv(self) -> bool:
+        return self.family in ("vulkan", "metal")
+
+    @property
+    def max_buffer_bytes(self) -> int:
+        """What a kernel is sure to be able to bind, or 0 if it has no limit."""
+        return {"vulkan": 1 << 27, "metal": 1 << 30}.get(self.family, 0)
+
+    @property
+    def matrix_instruction(self) -> str | None:
+        if self.family == "cuda":
+            return "mma" if cards.capability(self.variant) >= cards.TENSOR_CORES else None
+        known = (name for start, name in _AMD_MATRIX.items() if self.variant.startswith(start))
+        return next(known, EMULATIONS.get(self.variant))
 
     def compiler_flags(self) -> list[str]:
         if self.isa:
@@ -70,10 +141,20 @@ class Target:
                 "--iree-llvmcpu-target-cpu=generic",
                 f"--iree-llvmcpu-target-cpu-features={features}",
             ]
-        flags = [f"--iree-hal-target-device={self.family}"]
-        if self.variant != "generic":
-            backend = "rocm" if self.family == "hip" else self.family
-            flags.append(f"--iree-{backend}-target={self.variant}")
+        # An emulation keeps a copy of the registers in workgroup memory.
+        vulkan = _VULKAN_DEVICE % (65536 if self.matrix_instruction else 32768)
+        flags = [
+            f"--iree-hal-target-device={vulkan if self.family == 'vulkan' else self.family}",
+            "--iree-stream-resource-memory-model=discrete",
+            # Weights are packed into allocations of up to this size, which every Vulkan allows.
+            f"--iree-stream-resource-max-allocation-size={1 << 30}",
+        ]
+        if self.family == "cuda":
+            flags.append(f"--iree-cuda-target=sm_{cards.ptx_level(self.variant)}")
+        elif self.family == "hip":
+            flags.append(f"--iree-rocm-target={self.variant}")
+        elif self.family == "metal":
+            flags.append("--iree-metal-compile-to-metallib=false")  # That needs Apple's tools.
         return flags
 
 
@@ -85,17 +166,36 @@ def runnable_instruction_sets() -> list[str]:
     ]
 
 
-def parse_target(text: str) -> Target:
+def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable) -> Target:
+    """`auto`, or a family with no architecture, looks at this machine's cards."""
     family, _, variant = text.lower().partition(":")
-    if text == "auto" or (family == "cpu" and not variant):
-        return Target("cpu", runnable_instruction_sets()[0])
-    if family == "cpu" and variant in INSTRUCTION_SETS:
+    if text.lower() == "auto":
+        for card in find():
+            if card.architecture in _GPUS[card.family]:
+                return Target(card.family, card.architecture)
+        family = "cpu"
+    if family == "cpu":
+        variant = variant or runnable_instruction_sets()[0]
+        require_known("cpu target", [variant], INSTRUCTION_SETS)
         return Target(family, variant)
-    if family in _GPUS:
-        default, form = _GPUS[family]
-        if re.fullmatch(form, variant or default):
-            return Target(family, variant or default)
-    raise SharkrunError(
-        f"unknown target {text!r}: use auto, cpu[:{'|'.join(INSTRUCTION_SETS)}], "
-        "cuda[:sm_80], hip[:gfx942] or vulkan"
-    )
+    if not variant:  # A card's name alone says which family it needs.
+        for vendor in ("cuda", "hip"):
+            if _plain(family) in map(_plain, _GPUS[vendor]):
+                family, variant = vendor, family
+    if family not in _GPUS:
+        raise SharkrunError(
+            f"unknown target {text!r}: use auto, cpu[:{'|'.join(INSTRUCTION_SETS)}], "
+            "cuda[:ARCH], hip[:ARCH], vulkan or metal"
+        )
+    names = {_plain(name): architecture for name, architecture in _GPUS[family].items()}
+    if not variant and family in ("cuda", "hip"):
+        found = (card.architecture for card in find() if card.family == family)
+        variant = next((each for each in found if each in _GPUS[family]), "")
+    if variant and _plain(variant) not in names:
+        listed = _GPUS[family] if family != "vulkan" else ["generic"]
+        raise SharkrunError(f"unknown {family} target {variant!r}: use one of {', '.join(listed)}")
+    return Target(family, names[_plain(variant)] if variant else next(iter(names.values())))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[ _-]", "", name)

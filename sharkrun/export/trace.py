@@ -14,7 +14,7 @@ from iree.turbine.runtime.op_reg import CustomOp, def_library, impl_helper
 
 from sharkrun.export import ops
 from sharkrun.export.kernels.dispatch import TensorType
-from sharkrun.export.kernels.generate import ArgumentType, generate
+from sharkrun.export.kernels.generate import ArgumentType, generate, lower
 from sharkrun.export.packing import FLOATS
 from sharkrun.export.targets import Target
 from sharkrun.runtime.signature import PARAMETER_SCOPE
@@ -36,6 +36,7 @@ for _name in (
 class EntryPoint:
     forward: Any  # Takes the module and a list of tensors.
     inputs: Sequence[TensorType]
+    tuned_as: str  # prefill or decode
 
 
 def trace(
@@ -45,14 +46,15 @@ def trace(
     for key, buffer in module.named_buffers():
         aot.ExternalTensorTrait(external_scope=PARAMETER_SCOPE, external_name=key).set(buffer)
     programs = aot.FxProgramsBuilder(module)
-    reset = ops.tracer.set(functools.partial(_call, target))
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            for entry_name, entry in entry_points.items():
+    with warnings.catch_warnings(action="ignore"):
+        for entry_name, entry in entry_points.items():
+            launch = functools.partial(_launch, target)
+            reset = ops.tracer.set(functools.partial(lower, target, entry.tuned_as, launch))
+            try:
                 _add_program(programs, entry_name, entry)
-            exported = aot.export(programs, module_name=name)
-    finally:
-        ops.tracer.reset(reset)
+            finally:
+                ops.tracer.reset(reset)
+        exported = aot.export(programs, module_name=name)
     stream = io.BytesIO()
     exported.mlir_module.write_bytecode(stream)
     return stream.getvalue()
@@ -76,7 +78,7 @@ def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
     )
 
 
-def _call(target: Target, op: ops.Op, arguments: Sequence[Any]) -> Any:
+def _launch(target: Target, op: ops.Stage, arguments: Sequence[Any]) -> Any:
     def kind(argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
             return None if argument is None else int
@@ -88,7 +90,7 @@ def _call(target: Target, op: ops.Op, arguments: Sequence[Any]) -> Any:
 
 
 @functools.cache
-def _custom_op(op: ops.Op, kinds: tuple[ArgumentType, ...], target: Target) -> Any:
+def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -> Any:
     """One torch operator, and so one compiled kernel, for all the layers that are alike."""
     given = [kind for kind in kinds if kind]
     parameters = [f"{'int' if kind is int else 'Tensor'} a{i}" for i, kind in enumerate(given)]

@@ -8,19 +8,34 @@ from numpy.typing import NDArray
 
 from sharkrun.runtime.selection import Selected, Selection
 from sharkrun.runtime.signature import Edit, Pick, Picked, Row, mask_width
-from sharkrun.scheduling import Earlier, LlmTask
+from sharkrun.scheduling import Earlier, LlmTaskInput
 
 Array = NDArray[np.int32]
 _PICK, _EDIT = struct.Struct("<ififfQiiiii"), struct.Struct("<iff")
 
 
-def pack(task: LlmTask, selections: Sequence[Selection], vocab_size: int) -> list[Array]:
+def singly(rows: Sequence[LlmTaskInput]) -> tuple[LlmTaskInput, ...]:
+    """The same work as rows of one token. A step writes all its keys before it reads any."""
+    return tuple(
+        row._replace(
+            tokens=(token,),
+            start_position=row.start_position + index,
+            num_logits=int(index >= len(row.tokens) - row.num_logits),
+        )
+        for row in rows
+        for index, token in enumerate(row.tokens)
+    )
+
+
+def pack(
+    given: Sequence[LlmTaskInput], selections: Sequence[Selection], vocab_size: int
+) -> list[Array]:
     """Tokens, rows, picks, edits and masks. `selections` follow the rows' logits in order."""
     tokens: list[int] = []
     sources: list[int] = []
-    width = Row.PAGES + max(len(row.pages) for row in task.rows)
-    rows = np.zeros((len(task.rows), width), np.int32)
-    for into, row in zip(rows, task.rows, strict=True):
+    width = Row.PAGES + max(len(row.pages) for row in given)
+    rows = np.zeros((len(given), width), np.int32)
+    for into, row in zip(rows, given, strict=True):
         into[Row.OFFSET], into[Row.START] = len(tokens), row.start_position
         into[Row.PAGES : Row.PAGES + len(row.pages)] = row.pages
         tokens += [-1 - each.index if isinstance(each, Earlier) else each for each in row.tokens]

@@ -1,13 +1,11 @@
 """The IREE runtime: a device, the arrays on it, and a module loaded onto it."""
 
-import itertools
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
 import iree.runtime as iree
-import numpy as np
 from numpy.typing import NDArray
 
 from sharkrun.errors import SharkrunError
@@ -15,12 +13,7 @@ from sharkrun.runtime import host
 from sharkrun.runtime.signature import PARAMETER_SCOPE, WORKER_MEMORY
 
 MAX_THREADS = 256  # IREE's limit.
-DRIVERS = {
-    "cpu": ("local-task", "local-sync"),
-    "cuda": ("cuda",),
-    "hip": ("hip",),
-    "vulkan": ("vulkan",),
-}
+CPU_DRIVERS = ("local-task", "local-sync")
 IREE_ERRORS = (RuntimeError, ValueError, IndexError)  # What its bindings turn statuses into.
 ELEMENT_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "i32": 4}
 _ELEMENT_TYPES = {
@@ -29,7 +22,8 @@ _ELEMENT_TYPES = {
     "bf16": iree.HalElementType.BFLOAT_16,
     "i32": iree.HalElementType.INT_32,
 }
-_READABLE = iree.MemoryType.HOST_LOCAL | iree.MemoryType.DEVICE_VISIBLE
+# Cached, or reading it back would be slow.
+_STAGING = iree.MemoryType.HOST_LOCAL | iree.MemoryType.HOST_CACHED | iree.MemoryType.DEVICE_VISIBLE
 
 
 class DeviceArray:
@@ -39,14 +33,16 @@ class DeviceArray:
     def __del__(self) -> None:
         del self.view  # First: IREE crashes if a buffer is freed after its device.
 
-
-Span = tuple[DeviceArray, int, int]  # An offset and a length in it, in bytes.
+    def start(self, shape: Sequence[int]) -> "DeviceArray":
+        """Its first elements, in another shape."""
+        view = iree.HalBufferView(self.view.get_buffer(), shape, self.view.element_type)
+        return DeviceArray(view, self._device)
 
 
 class Device:
     def __init__(self, uri: str, threads: int | None = None) -> None:
         driver = uri.partition(":")[0]
-        self.is_cpu = driver in DRIVERS["cpu"]
+        self.uri, self.is_cpu = uri, driver in CPU_DRIVERS
         iree.flags.parse_flags(
             f"--task_worker_local_memory={WORKER_MEMORY}",
             f"--task_topology_group_count={threads or min(host.num_cores(), MAX_THREADS)}",
@@ -63,15 +59,6 @@ class Device:
     @property
     def hal(self) -> iree.HalDevice:
         return self._handles[1]
-
-    @property
-    def names(self) -> list[str]:
-        """Of all this driver's devices: IREE does not say which one it opened."""
-        return [each["name"] for each in self._handles[0].query_available_devices()]
-
-    @property
-    def is_llvmpipe(self) -> bool:
-        return all("llvmpipe" in name for name in self.names)
 
     def allocate(self, shape: Sequence[int], element: str) -> DeviceArray:
         """Uninitialised. On a CPU it takes no memory until it is touched."""
@@ -92,51 +79,11 @@ class Device:
         assert isinstance(view, iree.HalBufferView)
         return DeviceArray(view, self)
 
-    def download(self, array: DeviceArray, dtype: Any) -> NDArray[Any]:
-        whole = array, 0, array.view.byte_length
-        return self._gather([whole]).view(dtype).reshape(array.view.shape)
-
-    def read(self, spans: Sequence[Span]) -> bytes:
-        if self.is_cpu and len(spans) == 1:
-            return _mapped(*spans[0]).tobytes()
-        return self._gather(spans).tobytes()
-
-    def write(self, spans: Sequence[Span], data: bytes) -> None:
-        """Fills the spans from `data`, in order."""
-        starts = list(itertools.accumulate((size for _, _, size in spans), initial=0))
-        if self.is_cpu:
-            for span, start in zip(spans, starts, strict=False):
-                _mapped(*span)[:] = np.frombuffer(data, np.uint8, span[2], start)
-            return
-        staging = self.hal.allocator.allocate_host_staging_buffer_copy(self.hal, data)
-        commands = iree.HalCommandBuffer(self.hal)
-        for (array, offset, size), start in zip(spans, starts, strict=False):
-            commands.copy(staging, array.view.get_buffer(), start, offset, size)
-        self._execute(commands)
-
-    def _gather(self, spans: Sequence[Span]) -> NDArray[np.uint8]:
-        if self.is_cpu:
-            return np.concatenate([_mapped(*span) for span in spans])
-        # Through a buffer of our own: `to_host` fails on Vulkan, over pointer alignment.
-        starts = list(itertools.accumulate((size for _, _, size in spans), initial=0))
+    def allocate_staging(self, size: int) -> DeviceArray:
+        """Host memory that a GPU can copy to and from."""
         usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
-        staging = self.hal.allocator.allocate_buffer(_READABLE, usage, starts[-1])
-        commands = iree.HalCommandBuffer(self.hal)
-        for (array, offset, size), start in zip(spans, starts, strict=False):
-            commands.copy(array.view.get_buffer(), staging, offset, start, size)
-        self._execute(commands)
-        return np.array(staging.map().asarray([starts[-1]], np.dtype(np.uint8)))
-
-    def _execute(self, commands: iree.HalCommandBuffer) -> None:
-        commands.end()
-        semaphore = self.hal.create_semaphore(0)
-        self.hal.queue_execute(commands, [], [(semaphore, 1)])
-        semaphore.wait(1)
-
-
-def _mapped(array: DeviceArray, offset: int, size: int) -> NDArray[np.uint8]:
-    whole = array.view.map().asarray([array.view.byte_length], np.dtype(np.uint8))
-    return whole[offset : offset + size]
+        buffer = self.hal.allocator.allocate_buffer(_STAGING, usage, size)
+        return DeviceArray(iree.HalBufferView(buffer, [size // 4], _ELEMENT_TYPES["i32"]), self)
 
 
 def reason(error: Exception) -> str:

@@ -36,6 +36,15 @@ class CacheBuffer:
 
 
 @dataclass(frozen=True)
+class KnownAnswer:
+    """Some columns of the logits after each of the last few tokens, by the torch definition."""
+
+    tokens: list[int]
+    columns: list[int]
+    logits: list[list[float]]
+
+
+@dataclass(frozen=True)
 class Manifest:
     bundle_id: str
     source: str
@@ -55,6 +64,7 @@ class Manifest:
     iree_version: str
     signature_version: int
     entry_points: dict[str, dict[str, list[str]]]
+    known_answer: KnownAnswer
     files: dict[str, FileRecord]  # By suffix.
 
     def dumps(self) -> str:

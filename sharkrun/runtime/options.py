@@ -15,7 +15,7 @@ class EngineOptions:
     threads: int | None = None
     pages: int | None = None
     memory_fraction: float | None = None
-    token_budget: int = 256
+    token_budget: int | None = None
     max_sequences: int = 256
     max_chunked: int = 2
     policy: str | Policy = "decode-first"
@@ -31,18 +31,23 @@ class EngineOptions:
         for name, check, low, high in (
             ("threads", require_integer, 1, MAX_THREADS),
             ("pages", require_integer, 1, 2**31 - 1),
+            ("token_budget", require_integer, 1, MAX_TOKENS),
             ("host_pages", require_integer, 0, 2**31 - 1),
             ("memory_fraction", require_number, 0, 1),
         ):
             if getattr(self, name) is not None:
                 check(name, getattr(self, name), low, high)
-        require(isinstance(self.device, str | None), "device", self.device, "a URI")
+        require(
+            isinstance(self.device, str | None),
+            "device",
+            self.device,
+            "text: a card's number, or a URI",
+        )
         for name in ("disk_cache", "trace"):
             path = getattr(self, name)
             require(isinstance(path, str | os.PathLike | None) and path != "", name, path, "a path")
         require(isinstance(self.prefix_cache, bool), "prefix_cache", self.prefix_cache, "a bool")
         require(isinstance(self.overlap, bool | None), "overlap", self.overlap, "a bool")
-        require_integer("token_budget", self.token_budget, 1, MAX_TOKENS)
         require_number("disk_cache_gb", self.disk_cache_gb, 0, 10**6)
         holds = self.prefix_cache or self.disk_cache is None
         require(holds, "disk_cache", str(self.disk_cache), "unset when the prefix cache is off")

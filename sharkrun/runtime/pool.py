@@ -1,39 +1,57 @@
-"""How large the pool of pages may be."""
+"""How large the pool of pages and a step may be."""
 
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.bundle import WEIGHTS
+from sharkrun.runtime.card_memory import Room
 from sharkrun.runtime.device import ELEMENT_BYTES
 from sharkrun.runtime.manifest import Manifest
 from sharkrun.runtime.options import EngineOptions
 
 DEFAULT_FRACTION = 0.8
-CPU_CAP = 4 << 30
-GPU_POOL = 1 << 30  # IREE cannot report a card's free memory.
+HOST_CAP = 4 << 30
+_HOST_BUDGET, _CARD_BUDGET = 256, 2048
 _MIN_DISK_PAGES = 32
 _MAX_PAGES = 2**31 - 1
-# GPU kernels index a buffer with 32 bits, and Vulkan promises a range of only 128 MiB.
-_MAX_BUFFER_BYTES = {"cuda": 2**31 - 1, "hip": 2**31 - 1, "vulkan": 2**27}
 
 
 def page_bytes(manifest: Manifest) -> int:
     return sum(buffer.page_elements for buffer in manifest.cache) * ELEMENT_BYTES[manifest.kv]
 
 
-def count_pages(manifest: Manifest, pages: int | None, fraction: float | None, free: int) -> int:
-    """Checks the number of pages asked for, or chooses one. `free` is the host's memory."""
-    family, size = manifest.target.partition(":")[0], page_bytes(manifest)
-    if family == "cpu":
-        room = max(free - manifest.files[WEIGHTS].size, 0)
-        most, why = min(room // size, _MAX_PAGES), f"{room >> 20} MiB are free beside the weights"
-        wanted = min(room * DEFAULT_FRACTION, CPU_CAP) if fraction is None else room * fraction
-    elif fraction is not None:
-        raise SharkrunError("a GPU's free memory is not known: size its pool with --pages")
-    else:
-        widest = max(buffer.page_elements for buffer in manifest.cache) * ELEMENT_BYTES[manifest.kv]
-        most, why = _MAX_BUFFER_BYTES[family] // widest, f"that fills a {family} buffer"
-        wanted = GPU_POOL
+def token_budget(manifest: Manifest, asked: int | None, room: Room) -> int:
+    """Every token of a step may want its logits, which have to fit one buffer."""
+    row = 4 * manifest.vocab_size
+    if asked is None:
+        affordable = max(_beside_weights(manifest, room) // (16 * row), _HOST_BUDGET)
+        return min(
+            _HOST_BUDGET if room.is_host else _CARD_BUDGET, affordable, room.max_buffer // row
+        )
+    if asked * row > room.max_buffer:
+        raise SharkrunError(
+            f"this device allows a --token-budget of {room.max_buffer // row} at most"
+        )
+    return asked
+
+
+def count_pages(manifest: Manifest, options: EngineOptions, room: Room) -> int:
+    """Checks the number of pages asked for, or chooses one."""
+    pages, fraction, size = options.pages, options.memory_fraction, page_bytes(manifest)
+    left = _beside_weights(manifest, room)
+    if not room.is_host:  # The logits, and selection's copy of them, dwarf the other activations.
+        left = max(
+            left - 8 * manifest.vocab_size * token_budget(manifest, options.token_budget, room), 0
+        )
+    most, why = min(left // size, _MAX_PAGES), f"{left >> 20} MiB are free beside the model"
+    widest = max(buffer.page_elements for buffer in manifest.cache) * ELEMENT_BYTES[manifest.kv]
+    if room.max_buffer // widest < most:
+        most, why = (
+            room.max_buffer // widest,
+            "that fills the device's largest buffer in each layer",
+        )
     if pages is None:
-        pages = min(int(wanted // size), most)
+        wanted = left * (DEFAULT_FRACTION if fraction is None else fraction)
+        is_capped = fraction is None and room.is_host
+        pages = min(int(min(wanted, HOST_CAP) if is_capped else wanted) // size, most)
         if not pages:
             raise SharkrunError(
                 f"no room for a page of {size >> 10} KiB, as {why}: "
@@ -46,10 +64,7 @@ def count_pages(manifest: Manifest, pages: int | None, fraction: float | None, f
 
 def count_host_pages(manifest: Manifest, options: EngineOptions, num_pages: int, free: int) -> int:
     """Swapping gets as many as the pool has, within half of the memory left, unless told."""
-    size = page_bytes(manifest)
-    if manifest.target.startswith("cpu"):
-        free -= manifest.files[WEIGHTS].size + num_pages * size
-    most = max(free, 0) // size
+    most = max(free, 0) // page_bytes(manifest)
     if options.host_pages is None:
         return min(num_pages, most // 2) if options.preempt == "swap" else 0
     if options.host_pages > most:
@@ -63,3 +78,13 @@ def check_disk_cap(manifest: Manifest, max_bytes: int) -> None:
         raise SharkrunError(
             f"--disk-cache-gb must hold {_MIN_DISK_PAGES} pages: give at least {least / 2**30:.2g}"
         )
+
+
+def _beside_weights(manifest: Manifest, room: Room) -> int:
+    weights = manifest.files[WEIGHTS].size
+    if weights > room.free:
+        raise SharkrunError(
+            f"the weights take {weights >> 20} MiB, and the device has {room.free >> 20} MiB free: "
+            "free some memory, or export with smaller --weights"
+        )
+    return room.free - weights

@@ -1,20 +1,18 @@
 """Runs tasks on a bundle's compiled module, in this process."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
-
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import batch, host, pool
-from sharkrun.runtime.bundle import VMFB, Bundle
-from sharkrun.runtime.device import DRIVERS, IREE_ERRORS, Device, Module, reason
+from sharkrun.runtime import card_memory, cards, cpu, host, known_answer, pool
+from sharkrun.runtime.bundle import VMFB, WEIGHTS, Bundle
+from sharkrun.runtime.device import CPU_DRIVERS, IREE_ERRORS, Device, Module, reason
 from sharkrun.runtime.disk import DiskCache
+from sharkrun.runtime.model import Model
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.selection import Outcome, Selection
-from sharkrun.runtime.signature import PICKED_WIDTH
 from sharkrun.runtime.tiers import DevicePages, DiskPages, Tiers
 from sharkrun.scheduling import LlmTask, Load
 
@@ -26,39 +24,33 @@ class LocalRunner:
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         bundle.check_version()
         bundle.check_cpu()
-        manifest = self._manifest = bundle.manifest
+        manifest = bundle.manifest
         vmfb, weights = bundle.read(VMFB), bundle.weights()
-        self._device = Device(_device_uri(bundle, options.device), options.threads)
-        if self._device.is_llvmpipe and (
-            manifest.vocab_size > _LLVMPIPE_VOCAB or manifest.max_context > _LLVMPIPE_CONTEXT
-        ):
-            raise SharkrunError(
-                f"software Vulkan gives wrong results past a vocabulary of {_LLVMPIPE_VOCAB} or a "
-                f"context of {_LLVMPIPE_CONTEXT}: export with --target cpu, or --max-context"
-            )
-        free = host.free_memory()
-        self.num_pages = pool.count_pages(manifest, options.pages, options.memory_fraction, free)
+        uri, card = _choose_device(bundle, options.device)
+        device, free = Device(uri, options.threads), host.free_memory()
+        room = card_memory.room(card) if card else card_memory.Room(free)
+        self.is_cpu = device.is_cpu
+        self.token_budget = pool.token_budget(manifest, options.token_budget, room)
+        self.num_pages = pool.count_pages(manifest, options, room)
+        if room.is_host:
+            free -= manifest.files[WEIGHTS].size + self.num_pages * pool.page_bytes(manifest)
         self.num_host_pages = pool.count_host_pages(manifest, options, self.num_pages, free)
-        try:
-            self._module = Module(self._device, vmfb, weights)
-        except IREE_ERRORS as error:
-            raise SharkrunError(
-                f"IREE cannot load {bundle.path} ({reason(error)}): "
-                f"rebuild it with `{bundle.rebuild_command}`"
-            ) from error
-        try:
-            pages = DevicePages(self._device, bundle, self.num_pages)
-        except IREE_ERRORS as error:
-            raise SharkrunError(
-                f"cannot allocate {self.num_pages} pages ({reason(error)}): lower --pages"
-            ) from error
-        self._picked = self._device.upload(np.zeros((1, PICKED_WIDTH), np.int32))
+
+        identity = card.description if card else cpu.architecture()
+        with _explained(
+            f"IREE cannot load {bundle.path}", f"rebuild it with `{bundle.rebuild_command}`"
+        ):
+            self._model = Model(device, Module(device, vmfb, weights), manifest.vocab_size)
+            known_answer.check_once(bundle, device, self._model, identity)
+        with _explained(f"cannot allocate {self.num_pages} pages", "lower --pages"):
+            pages = DevicePages(device, manifest, self.num_pages)
         disk = None
         if options.disk_cache is not None:
             max_bytes = int(options.disk_cache_gb * 2**30)
             pool.check_disk_cap(manifest, max_bytes)
-            cache = DiskCache(Path(options.disk_cache), max_bytes)
-            disk = DiskPages(cache, bundle, self._device, pages)
+            disk = DiskPages(
+                DiskCache(Path(options.disk_cache), max_bytes), bundle, identity, pages
+            )
         self._tiers = Tiers(pages, disk)
 
     def prepare(
@@ -73,23 +65,18 @@ class LocalRunner:
         There is a selection for each of the logits that the rows want. `loaded` is called from
         another thread as each load ends.
         """
-        vocab_size = self._manifest.vocab_size
-        arrays = batch.pack(task, selections, vocab_size) if task.rows else []
+        packed = self._model.pack(task, selections) if task.rows else None
 
         def run() -> Outcome:
-            start, selected, logits = time.monotonic(), [], None
-            try:
-                for transfer in task.transfers:
-                    self._tiers.transfer(transfer)
+            start, tiers = time.monotonic(), self._tiers
+            with _explained("the device failed to run a step"):
+                tiers.transfer(task.transfers)
                 for load in task.loads:
-                    assert self._tiers.disk
-                    self._tiers.disk.start(load, loaded)
-                if arrays:
-                    picked, logits = self._call(task.entry_point, arrays, wants_logits)
-                    selected = batch.unpack(picked, selections, vocab_size)
-            except IREE_ERRORS as error:
-                raise SharkrunError(f"the device failed to run a step: {reason(error)}") from error
-            return Outcome(selected, logits, start, time.monotonic() - start)
+                    assert tiers.disk
+                    tiers.disk.start(load, loaded)
+                cache = tiers.device.buffers
+                results = self._model.run(packed, cache, wants_logits) if packed else ([], None)
+            return Outcome(*results, start, time.monotonic() - start)
 
         return run
 
@@ -98,27 +85,38 @@ class LocalRunner:
         if self._tiers.disk:
             self._tiers.disk.close()
 
-    def _call(
-        self, entry_point: str, arrays: list[batch.Array], wants_logits: bool
-    ) -> tuple[batch.Array, NDArray[np.float32] | None]:
-        device = self._device
-        tokens, *rest = map(device.upload, arrays)
-        arguments = [tokens, self._picked, *rest, *self._tiers.device.buffers]
-        self._picked, logits = self._module.call(entry_point, arguments, 2)
-        picked = device.download(self._picked, np.int32)
-        return picked, device.download(logits, np.float32) if wants_logits else None
+
+@contextmanager
+def _explained(problem: str, remedy: str = "") -> Iterator[None]:
+    try:
+        yield
+    except IREE_ERRORS as error:
+        if "RESOURCE_EXHAUSTED" in str(error):
+            remedy = "free some memory, or lower --pages, --memory-fraction or --token-budget"
+        raise SharkrunError(f"{problem} ({reason(error)}){remedy and ': '}{remedy}") from error
 
 
-def _device_uri(bundle: Bundle, asked: str | None) -> str:
-    target = bundle.manifest.target
-    drivers = DRIVERS.get(target.partition(":")[0])
-    if drivers is None:
-        raise SharkrunError(f"{bundle.path} is for the unknown target {target!r}: upgrade sharkrun")
-    if asked is None or (asked == "cpu" and drivers is DRIVERS["cpu"]):
-        return drivers[0]
-    if asked.partition(":")[0] not in drivers:
+def _choose_device(bundle: Bundle, asked: str | None) -> tuple[str, cards.Card | None]:
+    manifest, rebuild = bundle.manifest, f"rebuild it with `{bundle.rebuild_command} --target ...`"
+    family, driver = manifest.target.partition(":")[0], (asked or "").partition(":")[0]
+    if family == "cpu" and driver in ("", "cpu", *CPU_DRIVERS):
+        return asked if asked and driver != "cpu" else CPU_DRIVERS[0], None
+    if family == "cpu" or not (driver in ("", family) or driver.isdigit()):
         raise SharkrunError(
-            f"{bundle.path} is for {target}, and cannot run on {asked!r}: use --device "
-            f"{drivers[0]}, or rebuild it with `{bundle.rebuild_command} --target ...`"
+            f"{bundle.path} is for {manifest.target}, and cannot run on {asked!r}: "
+            f"use --device {family}, or {rebuild}"
         )
-    return asked
+    try:
+        card = cards.choose(manifest.target, asked)
+    except SharkrunError as error:
+        raise SharkrunError(
+            f"{bundle.path} is for {manifest.target}, but {error}, or {rebuild}"
+        ) from error
+    if "llvmpipe" in card.name and (
+        manifest.vocab_size > _LLVMPIPE_VOCAB or manifest.max_context > _LLVMPIPE_CONTEXT
+    ):
+        raise SharkrunError(
+            f"software Vulkan gives wrong results past a vocabulary of {_LLVMPIPE_VOCAB} or a "
+            f"context of {_LLVMPIPE_CONTEXT}: export with --target cpu, or --max-context"
+        )
+    return card.uri, card

@@ -20,6 +20,7 @@ ENTRY_POINTS = ("prefill", "decode")
 PARAMETER_SCOPE = "model"
 MAX_TOP = 20
 MAX_TOKENS = 16384  # In one call. Vulkan promises only 65,535 workgroups along an axis.
+FEW_TOKENS = 16  # The most that a GPU's `decode` is tuned for. It takes any number.
 WORKER_MEMORY = 8 << 20  # Bytes of scratch that the runtime gives each CPU thread.
 
 

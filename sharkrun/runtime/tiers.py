@@ -1,53 +1,76 @@
 """The contents of pages on the device, in host memory and on disk, and moving them."""
 
 import hashlib
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from sharkrun.runtime.bundle import VMFB, WEIGHTS, Bundle, record, sibling
 from sharkrun.runtime.device import ELEMENT_BYTES, Device
 from sharkrun.runtime.disk import DiskCache
+from sharkrun.runtime.manifest import Manifest
+from sharkrun.runtime.mover import Mover, Span
 from sharkrun.runtime.worker import Worker
-from sharkrun.scheduling import Load, Transfer
+from sharkrun.scheduling import Load, Location, Transfer
 
 _MAX_UNWRITTEN_BYTES = 256 << 20  # Past it, pages are not saved: a slow disk never blocks a step.
+_MAX_BATCH_BYTES = 64 << 20
 _MAX_WAITING_JOBS = 1 << 16
 
 
 class DevicePages:
-    def __init__(self, device: Device, bundle: Bundle, num_pages: int) -> None:
-        self._device, kind, buffers = device, bundle.manifest.kv, bundle.manifest.cache
+    def __init__(self, device: Device, manifest: Manifest, num_pages: int) -> None:
+        self.device, kind, buffers = device, manifest.kv, manifest.cache
         self.buffers = [device.allocate((num_pages, each.page_elements), kind) for each in buffers]
         self._sizes = [each.page_elements * ELEMENT_BYTES[kind] for each in buffers]
         self.page_bytes = sum(self._sizes)
 
-    def read(self, page: int) -> bytes:
-        parts = zip(self.buffers, self._sizes, strict=True)
-        return self._device.read([(buffer, page * size, size) for buffer, size in parts])
+    def move(
+        self,
+        mover: Mover,
+        writes: Sequence[tuple[int, bytes]] = (),
+        copies: Sequence[tuple[int, int]] = (),
+        reads: Sequence[int] = (),
+    ) -> list[bytes]:
+        """`Mover.move`, for whole pages."""
+        starts = list(itertools.accumulate(self._sizes, initial=0))
+        parts = mover.move(
+            [
+                (span, memoryview(data)[start : start + span[2]])
+                for page, data in writes
+                for span, start in zip(self._spans(page), starts, strict=False)
+            ],
+            [pair for pages in copies for pair in zip(*map(self._spans, pages), strict=True)],
+            [span for page in reads for span in self._spans(page)],
+        )
+        count = len(self.buffers)
+        return [
+            b"".join(p.data for p in parts[at : at + count]) for at in range(0, len(parts), count)
+        ]
 
-    def write(self, page: int, data: bytes) -> None:
-        parts = zip(self.buffers, self._sizes, strict=True)
-        self._device.write([(buffer, page * size, size) for buffer, size in parts], data)
+    def _spans(self, page: int) -> list[Span]:
+        return [(b, page * size, size) for b, size in zip(self.buffers, self._sizes, strict=True)]
 
 
 class DiskPages:
     """Reads and writes on threads of its own."""
 
-    def __init__(
-        self, cache: DiskCache, bundle: Bundle, device: Device, pages: DevicePages
-    ) -> None:
-        self._cache, self._pages = cache, pages
+    def __init__(self, cache: DiskCache, bundle: Bundle, identity: str, pages: DevicePages) -> None:
+        """`identity` describes the device, whose arithmetic may differ from another's."""
+        self._cache, self._pages, self._mover = cache, pages, Mover(pages.device)
         # The VMFB stands for the kernels, and for the cache's type and layout.
-        described = bundle.manifest.files[VMFB].sha256, device.names
+        described = bundle.manifest.files[VMFB].sha256, identity
         self._namespace = self._hash_weights(bundle) + repr(described).encode()
         self._unwritten: dict[bytes, bytes] = {}
         self._reader, self._writer = Worker("sharkrun-disk-read"), Worker("sharkrun-disk-write")
 
-    def save(self, page: int, key: bytes) -> None:
-        key, size = self._key(key), self._pages.page_bytes
-        if key not in self._unwritten and len(self._unwritten) * size < _MAX_UNWRITTEN_BYTES:
-            self._unwritten[key] = self._pages.read(page)
-            self._writer.submit(partial(self._write, key))
+    def wants(self, key: bytes) -> bool:
+        has_room = len(self._unwritten) * self._pages.page_bytes < _MAX_UNWRITTEN_BYTES
+        return has_room and self._key(key) not in self._unwritten
+
+    def save(self, key: bytes, data: bytes) -> None:
+        self._unwritten[self._key(key)] = data
+        self._writer.submit(partial(self._write, self._key(key)))
 
     def touch(self, key: bytes) -> None:
         if self._writer.num_waiting < _MAX_WAITING_JOBS:
@@ -76,7 +99,7 @@ class DiskPages:
                 data = self._unwritten.get(key) or self._cache.read(key, self._pages.page_bytes)
                 if data is None:
                     break
-                self._pages.write(destination.page, data)
+                self._pages.move(self._mover, [(destination.page, data)])
                 count += 1
         finally:
             done(load, count)
@@ -96,20 +119,54 @@ class DiskPages:
 
 class Tiers:
     def __init__(self, device: DevicePages, disk: DiskPages | None) -> None:
-        self.device, self.disk = device, disk
+        self.device, self.disk, self._mover = device, disk, Mover(device.device)
         self._host: dict[int, bytes] = {}
 
-    def transfer(self, transfer: Transfer) -> None:
-        source, destination = transfer
-        if destination.tier == "disk":
-            assert self.disk
-            if source == destination:
-                self.disk.touch(destination.page)
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        """With the effect of doing them in order."""
+        size = max(_MAX_BATCH_BYTES // self.device.page_bytes, 1)
+        for batch in independent_batches(transfers):
+            for start in range(0, len(batch), size):
+                self._move(batch[start : start + size])
+
+    def _move(self, batch: Sequence[Transfer]) -> None:
+        writes, copies = [], []
+        reads: list[tuple[int | None, Location]] = []  # With no page, it is only marked as used.
+        for source, destination in batch:
+            if source.tier == "host":
+                writes.append((destination.page, self._host[source.page]))
+            elif destination.tier == "device":
+                copies.append((source.page, destination.page))
+            elif source.tier == "disk" or (
+                destination.tier == "disk" and not self._saves(destination)
+            ):
+                reads.append((None, destination))
             else:
-                self.disk.save(source.page, destination.page)
-        elif destination.tier == "host":
-            self._host[destination.page] = self.device.read(source.page)
-        elif source.tier == "host":
-            self.device.write(destination.page, self._host[source.page])
-        else:
-            self.device.write(destination.page, self.device.read(source.page))
+                reads.append((source.page, destination))
+        pages = [page for page, _ in reads if page is not None]
+        contents = iter(self.device.move(self._mover, writes, copies, pages))
+        for page, destination in reads:
+            if destination.tier == "host":
+                self._host[destination.page] = next(contents)
+            elif self.disk and page is None:
+                self.disk.touch(destination.page)
+            elif self.disk:
+                self.disk.save(destination.page, next(contents))
+
+    def _saves(self, destination: Location) -> bool:
+        return bool(self.disk and self.disk.wants(destination.page))
+
+
+def independent_batches(transfers: Sequence[Transfer]) -> list[list[Transfer]]:
+    """Puts each transfer in the first batch after those that it has to follow."""
+    batches: list[list[Transfer]] = []
+    after_write: dict[Location, int] = {}
+    after_use: dict[Location, int] = {}
+    for transfer in transfers:
+        source, destination = transfer
+        index = max(after_write.get(source, 0), after_use.get(destination, 0))
+        after_use[source] = max(after_use.get(source, 0), index + 1)
+        after_write[destination] = after_use[destination] = index + 1
+        batches += [[]] * (index == len(batches))
+        batches[index].append(transfer)
+    return batches

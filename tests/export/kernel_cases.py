@@ -1,7 +1,8 @@
 """Each op with inputs of awkward sizes. Outputs of the torch definition are the expected values."""
 
+import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -16,6 +17,7 @@ class Case:
     calls: list[tuple]  # Argument lists that differ only in their dynamic sizes and values.
     dynamic: dict[int, int]  # For an argument's index, how many of its leading axes are dynamic.
     tolerance: float = 2e-5
+    tuned_as: str = "prefill"
 
 
 def i32(values):
@@ -37,13 +39,15 @@ def pick(source=0, temperature=0, top_p=1, min_p=0, target=-1, mask=-1, **intege
 def packed(matrix):
     weight = torch.randn(matrix.outputs * (1 + matrix.gated), matrix.inputs) / matrix.inputs**0.5
     weight[0] = 0
-    return matrix.pack(weight)
+    return matrix.pack(weight).split([len(tiles) for tiles in matrix.shards])
 
 
-def projection(kind, outputs, inputs, gated=False, activation="silu", extras=""):
-    matrix = Matrix(outputs, inputs, kind, gated)
-    weight, width = packed(matrix), outputs * (1 + gated)
-    x, added, residual = torch.randn(77, inputs), torch.randn(77, width), torch.randn(77, outputs)
+def projection(order, kind, outputs, inputs, gated=False, activation="silu", extras="", rows=77):
+    matrix = Matrix(outputs, inputs, kind, gated, order)
+    if "shards" in extras and order == "gpu":
+        matrix = replace(matrix, max_bytes=6 * 4 * matrix.tile_words)
+    shards, width = packed(matrix), outputs * (1 + gated)
+    x, added, residual = (torch.randn(rows, size) for size in (inputs, width, outputs))
     x[1] = 0
     x[2, 0] = 8
     norm = torch.randn(inputs) if "norm" in extras else None
@@ -51,22 +55,23 @@ def projection(kind, outputs, inputs, gated=False, activation="silu", extras="")
     calls = [
         (
             x[-rows:],
-            weight,
             norm,
             bias,
             added[-rows:] if "added" in extras else None,
             residual[-rows:] if "residual" in extras else None,
+            *shards,
         )
-        for rows in (77, 1, 2, 3, 4, 5, 7, 9, 15, 32, 33, 36, 37)
+        for rows in (len(x), 1, 2, 3, 4, 5, 7, 9, 15, 32, 33, 36, 37)
     ]
     op = ops.Project(matrix, 1e-5 if norm is not None else 0.0, activation)
-    return Case(op, calls, {0: 1, 4: 1, 5: 1}, 1e-3 if kind == "q8" else 2e-5)
+    return Case(op, calls, {0: 1, 3: 1, 4: 1}, 1e-3 if kind[0] == "q" and order == "cpu" else 2e-5)
 
 
-def embedding(kind):
-    matrix, previous = Matrix(37, 150, kind), torch.zeros(2, PICKED_WIDTH, dtype=torch.int32)
+def embedding(order, kind):
+    matrix = Matrix(37, 150, kind, False, order, 6000 if order == "gpu" and kind == "q8" else 0)
+    previous = torch.zeros(2, PICKED_WIDTH, dtype=torch.int32)
     previous[:, 0] = i32([5, 35])
-    calls = [(i32(tokens), previous, packed(matrix)) for tokens in ([0, 36, -2, 16, -1, 15], [7])]
+    calls = [(i32(tokens), previous, *packed(matrix)) for tokens in ([0, 36, -2, 16, -1, 15], [7])]
     return Case(ops.Embed(matrix), calls, {0: 1, 1: 1}, 0)
 
 
@@ -91,8 +96,8 @@ RAGGED = [(0, 19), (125, 6), (5, 1), (254, 4)]
 SINGLE = [(position, 1) for position in (0, 15, 16, 127, 128, 300)]
 
 
-def cache_ops(kind, num_heads, num_kv_heads, head_dim, page_size, window=0, decode=False):
-    paging = ops.Paging(2, num_kv_heads, head_dim, page_size, kind)
+def cache_ops(order, kind, num_heads, num_kv_heads, head_dim, page_size, window=0, decode=False):
+    paging = ops.Paging(2, num_kv_heads, head_dim, page_size, kind, order)
     spans = SINGLE if decode else RAGGED
     cache, rows, count = paged(paging, spans, written=False)
     qkv = torch.randn(count, (num_heads + 2 * num_kv_heads) * head_dim)
@@ -127,20 +132,23 @@ def selection(vocab):
     return Case(ops.Select(), [(logits, i32(picks), edits, masks)], {0: 1, 1: 1, 2: 1, 3: 1})
 
 
-def make_cases():
+@functools.cache
+def cases(order):
+    """For weights and pages in this order. On a GPU, a name and its `_few` share their inputs."""
     torch.manual_seed(0)
-    cases = {
-        "project_q8_even": projection("q8", 320, 96, extras="norm"),
-        "project_q8_odd": projection("q8", 37, 75, extras="bias added residual"),
-        "project_q8_gated": projection("q8", 21, 48, True, extras="norm bias added"),
-        "project_bf16": projection("bf16", 131, 33, extras="norm residual"),
-        "project_f16_gated": projection("f16", 48, 7, True, "gelu_tanh", "residual"),
-        "project_f32": projection("f32", 1, 130, extras="norm bias"),
+    project = functools.partial(projection, order)
+    made = {
+        "project_q8_even": project("q8", 320, 96, extras="norm shards"),
+        "project_q8_odd": project("q8", 37, 75, extras="bias added residual"),
+        "project_q8_gated": project("q8", 21, 48, True, extras="norm bias added"),
+        "project_bf16": project("bf16", 131, 33, extras="norm residual"),
+        "project_f16_gated": project("f16", 48, 7, True, "gelu_tanh", "residual"),
+        "project_f32": project("f32", 1, 130, extras="norm bias"),
         "take": Case(ops.Take(), [(torch.randn(9, 139), i32([pick(8), pick(0)]))], {0: 1, 1: 1}, 0),
         "select_small": selection(13),
         "select_large": selection(1031),
     }
-    cases |= {f"embed_{kind}": embedding(kind) for kind in ("q8", "bf16", "f16", "f32")}
+    made |= {f"embed_{kind}": embedding(order, kind) for kind in ("q8", "bf16", "f16", "f32")}
     shapes = {
         "f16": ("f16", 9, 3, 64, 16),
         "bf16_window": ("bf16", 7, 1, 24, 12, 37),
@@ -148,8 +156,24 @@ def make_cases():
         "page_of_one": ("f16", 2, 1, 6, 1),
     }
     for name, shape in shapes.items():
-        cases[f"store_{name}"], cases[f"attend_{name}"] = cache_ops(*shape)
-    return cases
+        made[f"store_{name}"], made[f"attend_{name}"] = cache_ops(order, *shape)
+    if order == "gpu":
+        # Several steps in a slice; and enough blocks for the large one to be chosen.
+        made["project_q4_deep"] = project("q4", 40, 1100, extras="norm")
+        made["project_f16_wide"] = project("f16", 8200, 20, rows=130)
+        made["embed_q4"] = embedding(order, "q4")
+        for name, case in list(made.items()):
+            if isinstance(case.op, ops.Project):
+                made[f"{name}_few"] = replace(case, tuned_as="decode")
+            elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
+                made[f"{name}_few"] = one_token_rows(case)
+    return made
 
 
-CASES = make_cases()
+def one_token_rows(case):
+    ((q, cache, rows, layer),) = case.calls
+    token = torch.arange(len(q))
+    rows = rows[torch.searchsorted(rows[:, 0].contiguous(), token, right=True) - 1]
+    rows[:, 1] += token - rows[:, 0]
+    rows[:, 0] = token
+    return replace(case, op=replace(case.op, one_token_rows=True), calls=[(q, cache, rows, layer)])

@@ -6,7 +6,6 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-import iree.runtime as iree
 import numpy as np
 import pytest
 import torch
@@ -14,17 +13,12 @@ import torch
 from sharkrun.export.compile import compile_module
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.targets import parse_target, runnable_instruction_sets
-from sharkrun.export.trace import DTYPES, EntryPoint, trace
-from sharkrun.runtime.device import Device, Module
-from tests.export.kernel_cases import CASES
+from sharkrun.export.trace import EntryPoint, trace
+from sharkrun.runtime.device import Device
+from tests.export.kernel_checks import ELEMENTS, Kernels, cases_for, on_device, raw, tensors
 from tests.support import ROOT, needs, vulkan_device
 
-ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 ARM_RUNNER = ROOT / ".venv/arm/iree/_runtime_libs/iree-run-module"
-
-
-def tensors(arguments):
-    return {i: each for i, each in enumerate(arguments) if isinstance(each, torch.Tensor)}
 
 
 def entry_point(case):
@@ -38,29 +32,25 @@ def entry_point(case):
         dynamic = case.dynamic.get(index, 0)
         return TensorType((*[None] * dynamic, *tensor.shape[dynamic:]), ELEMENTS[tensor.dtype])
 
-    return EntryPoint(forward, [kind(*each) for each in given.items()])
+    return EntryPoint(forward, [kind(*each) for each in given.items()], case.tuned_as)
 
 
 @functools.cache
-def compiled(target):
-    entries = {name: entry_point(case) for name, case in CASES.items()}
-    source = trace(torch.nn.Module(), entries, parse_target(target), "kernels")
-    return compile_module(source, parse_target(target))
-
-
-def raw(tensor):
-    return tensor.contiguous().view(torch.int16 if tensor.itemsize == 2 else torch.int32).numpy()
+def compiled(name, *flags):
+    target = parse_target(name)
+    entries = {name: entry_point(case) for name, case in cases_for(target).items()}
+    return compile_module(trace(torch.nn.Module(), entries, target, "kernels"), target, flags)
 
 
 @functools.cache
 def _attempt(target):
     try:
-        return _runner(target)
+        return Kernels(parse_target(target), _runner(target))
     except Exception as error:  # Kept, or every test would spend as long failing again.
         return error
 
 
-def runner(target):
+def kernels(target):
     if isinstance(found := _attempt(target), Exception):
         raise found
     return found
@@ -75,17 +65,7 @@ def _runner(target):
         needs(ARM_RUNNER.exists(), "an Arm build of IREE to run under qemu-user")
         return run_emulated
     device = Device("local-task") if family == "cpu" else vulkan_device()
-    module = Module(device, compiled(target), iree.ParameterIndex())
-
-    def run(name, arguments, like):
-        inputs = [device.upload(raw(t), ELEMENTS[t.dtype]) for t in tensors(arguments).values()]
-        views = module.call(name, inputs, len(like))
-        return [
-            torch.from_numpy(device.download(view, raw(t).dtype)).view(t.dtype)
-            for view, t in zip(views, like, strict=True)
-        ]
-
-    return run
+    return on_device(device, compiled(target))
 
 
 def run_emulated(name, arguments, like):

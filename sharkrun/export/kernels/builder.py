@@ -53,7 +53,7 @@ class Buffer:
 
     def __setitem__(self, index: Size, value: Operand) -> None:
         """Stores a scalar, or a vector from `index` on."""
-        if isinstance(value, Value) and value.type.lanes:
+        if isinstance(value, Value) and value.type.lanes > self.element.lanes:
             line = f"vector.store {value}, {self._at(index)} : {self.memref}, {value.type}"
         else:
             value = self.code.coerce(value, self.element)

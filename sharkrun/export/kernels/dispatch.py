@@ -46,7 +46,11 @@ class Kernel(Builder):
         self._outputs: list[_Tensor] = []
         self._results: list[_Tensor] = []
         self._dims: dict[Value, tuple[_Tensor, int]] = {}
+        self.subgroup_size = 0  # Declared to the compiler, if the kernel relies on it.
+        self._sizes: list[str] = []  # Arithmetic for the shapes of results.
         self._prologue: list[str] = []
+        self._views: dict[tuple[str, Type], Buffer] = {}
+        self._bound: dict[str, Buffer] = {}  # For a view's name, the tensor that it shows.
         self._grid = ""
 
     def argument(self, kind: TensorType) -> Buffer:
@@ -62,7 +66,10 @@ class Kernel(Builder):
         return value
 
     def scratch(self, shape: Sequence[Size], element: str) -> Buffer:
-        """Device memory that lasts for this dispatch. Dynamic sizes are those of arguments."""
+        """Device memory that lasts for this dispatch. The code so far may only compute sizes."""
+        self._sizes += self.lines
+        self._prologue += self.lines
+        self.lines = []
         self._outputs.append(self._tensor(tuple(shape), element))
         return self._outputs[-1].buffer
 
@@ -74,6 +81,13 @@ class Kernel(Builder):
     def result_in_place(self, argument: Buffer) -> None:
         """Returns an argument tied to its own memory, so that IREE never copies it."""
         self._results += [each for each in self._tensors() if each.buffer is argument]
+
+    def view(self, buffer: Buffer, element: Type) -> Buffer:
+        """A tensor's memory as elements of another size. A GPU loads a vector element at once."""
+        tensor = self._bound[buffer.name]
+        if (tensor.name, element) not in self._views:
+            self._bind(tensor, self.fresh(INDEX).name, element)
+        return self._views[tensor.name, element]
 
     def local(self, size: int, element: Type) -> Buffer:
         """Memory private to a workgroup: shared memory on a GPU, thread scratch on a CPU."""
@@ -89,7 +103,8 @@ class Kernel(Builder):
         The host evaluates the code emitted so far, which must be arithmetic on sizes alone.
         """
         padded = [self.coerce(count, INDEX) for count in (*counts, 1, 1)[:3]]
-        self._grid = f"{self.text()}\nstream.return {_join(padded)} : index, index, index"
+        returned = f"stream.return {_join(padded)} : index, index, index"
+        self._grid = "\n".join([*self._sizes, self.text(), returned])
         axes = range(len(counts))
         return [self.emit(INDEX, f"stream.dispatch.workgroup.id[{a}] : index") for a in axes]
 
@@ -102,13 +117,19 @@ class Kernel(Builder):
     def _tensor(self, shape: tuple[Size, ...], element: str) -> _Tensor:
         # Kernels see 16-bit floats as their bits: not every device can load them as floats.
         seen_as = I16 if element in ("f16", "bf16") else Type(element)
-        name, memref = self.fresh(INDEX).name, f"memref<?x{seen_as}>"
-        body, self.lines = self.lines, self._prologue
-        size = math.prod(shape, start=self.constant(1, INDEX))
-        binding = f"{name}_binding[{self.constant(0, INDEX)}] : !stream.binding"
+        tensor = Buffer(self, self.fresh(INDEX).name, seen_as, shape, f"memref<?x{seen_as}>")
+        self._bind(tensor, tensor.name, seen_as)
+        return _Tensor(tensor, element)
+
+    def _bind(self, tensor: Buffer, name: str, element: Type) -> None:
+        body, self.lines, memref = self.lines, self._prologue, f"memref<?x{element}>"
+        size = math.prod(tensor.shape, start=self.constant(1, INDEX))
+        size //= element.bits * max(element.lanes, 1) // tensor.element.bits
+        binding = f"{tensor.name}_binding[{self.constant(0, INDEX)}] : !stream.binding"
         self.lines.append(f"{name} = stream.binding.subspan {binding} -> {memref}{{{size}}}")
         self.lines = body
-        return _Tensor(Buffer(self, name, seen_as, shape, memref), element)
+        self._views[tensor.name, element] = Buffer(self, name, element, tensor.shape, memref)
+        self._bound[name] = tensor
 
     def _executable(self) -> str:
         def parameter(each: _Tensor | Value) -> str:
@@ -119,6 +140,7 @@ class Kernel(Builder):
         # A kernel receives the dispatch's operands, then its untied results.
         parameters = map(parameter, [*self._arguments, *self._dims, *self._outputs])
         size = f" workgroup_size = [{self.threads}, 1, 1]" if self.threads else ""
+        size += f" subgroup_size = {self.subgroup_size}" if self.subgroup_size else ""
         pipeline = f"#iree_codegen.translation_info<pipeline = #iree_codegen.no_pipeline{size}>"
         prologue = "\n".join(self._prologue)
         return f"""
@@ -151,7 +173,7 @@ return
         made = [*map(sized, self._outputs), *(name(each) + each.dynamic for each in tied)]
         made_names = [f"{name(each)}_out" for each in (*self._outputs, *tied)]
         returned = _join([each.type for each in self._results])
-        dims = "\n".join(lines)
+        dims = "\n".join(lines + self._sizes)
         return f"""
 util.func private @{self.name}({_join([f"{name(a)}: {a.type}" for a in self._arguments])})
     -> ({returned}) {{

@@ -1,50 +1,81 @@
-"""Picks an op's kernel for a target, and writes it out as MLIR."""
+"""Picks an op's kernels for a target, and writes them out as MLIR."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from sharkrun.export import ops
-from sharkrun.export.kernels import lookup, paged, selection
+from sharkrun.export.kernels import lookup, selection
 from sharkrun.export.kernels.cpu import attention as cpu_attention
+from sharkrun.export.kernels.cpu import embedding as cpu_embedding
 from sharkrun.export.kernels.cpu import product as cpu_product
+from sharkrun.export.kernels.cpu import store as cpu_store
 from sharkrun.export.kernels.cpu.team import CpuTeam
 from sharkrun.export.kernels.dispatch import TensorType
-from sharkrun.export.kernels.gpu import attention as gpu_attention
-from sharkrun.export.kernels.gpu import product as gpu_product
+from sharkrun.export.kernels.gpu import attention, product, store, weights
 from sharkrun.export.kernels.gpu.team import GpuTeam
 from sharkrun.export.kernels.projection import Projection
 from sharkrun.export.targets import Target
 
 ArgumentType = TensorType | type[int] | None
+Launch = Callable[[ops.Stage, Sequence[Any]], Any]
 
-# Each takes the team, the op, the op's arguments and then its results.
-_Kernels = dict[type[ops.Op], Callable[..., None]]
-_SHARED: _Kernels = {
-    ops.Embed: lookup.embed,
-    ops.Take: lookup.take,
-    ops.RotateAndStore: paged.rotate_and_store,
-    ops.Select: selection.select,
-}
+# Each takes the team, the stage, its arguments and then its results.
+_Kernels = dict[type[ops.Stage], Callable[..., None]]
+_SHARED: _Kernels = {ops.Take: lookup.take, ops.Select: selection.select}
 _CPU: _Kernels = _SHARED | {
-    ops.Project: lambda team, *parts: cpu_product.project(team, Projection(*parts)),
+    ops.Embed: cpu_embedding.embed,
+    ops.Project: lambda team, *parts: cpu_product.project(team, Projection.of(*parts)),
+    ops.RotateAndStore: cpu_store.rotate_and_store,
     ops.Attend: cpu_attention.attend,
 }
 _GPU: _Kernels = _SHARED | {
-    ops.Project: lambda team, *parts: gpu_product.project(team, Projection(*parts)),
-    ops.Attend: gpu_attention.attend,
+    ops.Embed: weights.embed,
+    ops.Project: lambda team, *parts: product.stream(team, Projection.of(*parts)),
+    product.Prepare: product.prepare,
+    product.Tiled: lambda team, stage, *parts: product.tiled(team, Projection.of(stage.op, *parts)),
+    ops.RotateAndStore: store.rotate_and_store,
+    ops.Attend: attention.attend,
+    attention.Spans: attention.spans,
+    attention.Merge: attention.merge,
 }
 
 
-def generate(name: str, op: ops.Op, kinds: Sequence[ArgumentType], target: Target) -> str:
-    """An executable, and a private function `name` that applies the op to tensors."""
-    team = CpuTeam(name, target.isa) if target.isa else GpuTeam(name)
+def lower(
+    target: Target, entry_point: str, launch: Launch, op: ops.Op, given: Sequence[Any]
+) -> Any:
+    """Launches the stages of an op. A GPU's `decode` is tuned for few rows, `prefill` for many."""
+    if target.isa:
+        return launch(op, given)
+    if isinstance(op, ops.Project) and entry_point == "prefill":
+        x, norm, *rest = given
+        slices = product.Slices(op.matrix, target)
+        prepared = launch(product.Prepare(op, slices.num_steps * slices.step_words), (x, norm))
+        return launch(product.Tiled(op), (prepared, None, *rest))
+    if isinstance(op, ops.Attend) and op.one_token_rows:
+        parts, cache = launch(attention.Spans(op), given)
+        return launch(attention.Merge(op), (parts, given[2])), cache
+    return launch(op, given)
+
+
+def generate(name: str, stage: ops.Stage, kinds: Sequence[ArgumentType], target: Target) -> str:
+    """An executable, and a private function `name` that applies the stage to tensors."""
+    team = (
+        CpuTeam(name, target.isa) if target.isa else GpuTeam(name, target, _threads(stage, target))
+    )
     kernel = team.kernel
     arguments: list[Any] = [
         kernel.argument(kind) if isinstance(kind, TensorType) else kind and kernel.scalar()
         for kind in kinds
     ]
-    results = [kernel.result(shape, element) for shape, element in op.results(*arguments)]
-    if op.passes_on is not None:
-        kernel.result_in_place(arguments[op.passes_on])
-    (_CPU if target.isa else _GPU)[type(op)](team, op, *arguments, *results)
+    results = [kernel.result(shape, element) for shape, element in stage.results(*arguments)]
+    if stage.passes_on is not None:
+        kernel.result_in_place(arguments[stage.passes_on])
+    (_CPU if target.isa else _GPU)[type(stage)](team, stage, *arguments, *results)
     return kernel.mlir()
+
+
+def _threads(stage: ops.Stage, target: Target) -> int:
+    if isinstance(stage, ops.Attend | attention.Spans | attention.Merge):
+        return attention.THREADS
+    # One workgroup reads a whole row of logits.
+    return 1024 if isinstance(stage, ops.Select) and not target.is_spirv else product.THREADS

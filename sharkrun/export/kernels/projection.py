@@ -1,38 +1,35 @@
-"""What comes before and after a projection's product, for any target."""
+"""What comes after a projection's product, for any target."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 from sharkrun.export.kernels.builder import Buffer
-from sharkrun.export.kernels.team import Team
-from sharkrun.export.kernels.values import F32, I32, Value
+from sharkrun.export.kernels.team import Strip, Team
+from sharkrun.export.kernels.values import Value
 from sharkrun.export.ops import Project
-from sharkrun.export.packing import BLOCK, SCALE_WORDS, TILE, Matrix
 
 
 @dataclass(frozen=True)
 class Projection:
     op: Project
     x: Buffer
-    weight: Buffer
     norm: Buffer | None
     bias: Buffer | None
     added: Buffer | None
     residual: Buffer | None
+    shards: list[Buffer]
     out: Buffer
 
-    def inverse_rms(self, team: Team, row: Value) -> Value:
-        inputs, squares = self.op.matrix.inputs, team.variable(0.0)
-        with team.across(inputs) as strip:
-            x = team.load(self.x, row * inputs, strip)
-            squares.set(team.fma(x, x, squares))
-        return 1.0 / team.fma(team.sum(squares), 1 / inputs, self.op.norm_epsilon).math("sqrt")
+    @classmethod
+    def of(cls, op: Project, *buffers: Any) -> Self:
+        x, norm, bias, added, residual, *shards, out = buffers
+        return cls(op, x, norm, bias, added, residual, shards, out)
 
-    def finish(self, team: Team, row: Value, column: Value, sums: Sequence[Value]) -> None:
+    def finish(self, team: Team, row: Value, strip: Strip, sums: Sequence[Value]) -> None:
         """Stores a strip of columns, given its products: the gate's and the up matrix's, or one."""
-        outputs = self.op.matrix.outputs
-        strip, parts = team.strip(column, outputs), []
+        outputs, parts = self.op.matrix.outputs, []
         for part, y in enumerate(sums):
             if self.bias:
                 y += team.load(self.bias, part * outputs, strip)
@@ -49,20 +46,3 @@ class Projection:
         if self.residual:
             y += team.load(self.residual, row * outputs, strip)
         team.store(self.out, row * outputs, strip, y)
-
-
-def read_weight(team: Team, matrix: Matrix, words: Buffer, column: Value, index: Value) -> Value:
-    """One f32 weight for each lane, out of a packed matrix."""
-    base, within = column // TILE * matrix.tile_words, (column % TILE).to(I32)
-
-    def half(first_word: Value, element: Value) -> Value:
-        return team.gather(words, base, first_word + (element >> 1)) >> ((element & 1) << 4)
-
-    if matrix.kind == "f32":
-        return team.gather(words, base, index * TILE + within).view(F32)
-    if matrix.kind != "q8":
-        return team.widen(half(index * (TILE // 2), within), matrix.kind)
-    block = index // BLOCK * matrix.block_words
-    pair = half(block + SCALE_WORDS + index % BLOCK // 2 * (TILE // 2), within)
-    code = (pair << (24 - ((index & 1) << 3))).shift_signed(24)
-    return code.to(F32) * team.widen(half(block, within), "f16")

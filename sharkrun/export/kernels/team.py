@@ -56,14 +56,6 @@ class Team(ABC):
     def store(self, buffer: Buffer, base: Size, strip: Strip, value: Value) -> None: ...
 
     @abstractmethod
-    def gather(self, buffer: Buffer, base: Size, offsets: Value) -> Value:
-        """Every lane's offset must be in bounds."""
-
-    @abstractmethod
-    def scatter(self, buffer: Buffer, base: Size, stride: int, strip: Strip, value: Value) -> None:
-        """Writes to elements `base + index * stride`."""
-
-    @abstractmethod
     def reduce(self, value: Value, combine: Combine) -> Value:
         """One scalar for the whole team, combined in a fixed order. All lanes must call it."""
 

@@ -170,6 +170,9 @@ class Value:
         scalar = self.type * 0
         return self.code.emit(scalar, f"vector.extract {self}[{index}] : {scalar} from {self.type}")
 
+    def elements(self) -> list[Value]:
+        return [self.lane(index) for index in range(self.type.lanes)]
+
     def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
         """Picks lanes from this vector followed by `other`."""
         other = self if other is None else other
@@ -188,6 +191,11 @@ class Value:
 
 Operand = Value | int | float
 Size = Value | int
+
+
+def vector(elements: Sequence[Value]) -> Value:
+    kind, names = elements[0].type * len(elements), ", ".join(map(str, elements))
+    return elements[0].code.emit(kind, f"vector.from_elements {names} : {kind}")
 
 
 def concatenate(parts: Sequence[Value]) -> Value:

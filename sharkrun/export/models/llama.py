@@ -9,6 +9,7 @@ from sharkrun.export.layers import Attention, Build, Projection, Step
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh"}
 _MAX_WIDTH = 1 << 16
+_MAX_VOCAB = 1 << 20  # A GPU promises only 65,535 workgroups along an axis.
 
 
 class Layer(nn.Module):
@@ -40,7 +41,10 @@ class Layer(nn.Module):
 class Llama(nn.Module):
     def __init__(self, config: Config, build: Build) -> None:
         super().__init__()
-        hidden, vocab = config.size("hidden_size", _MAX_WIDTH), config.size("vocab_size", 1 << 22)
+        hidden, vocab = (
+            config.size("hidden_size", _MAX_WIDTH),
+            config.size("vocab_size", _MAX_VOCAB),
+        )
         num_layers = config.size("num_hidden_layers", 1024)
         num_heads = config.size("num_attention_heads", 1024)
         num_kv_heads = config.size("num_key_value_heads", 1024, num_heads)

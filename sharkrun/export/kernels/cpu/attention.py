@@ -9,7 +9,7 @@ import math
 
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.cpu.team import LANES, CpuTeam
-from sharkrun.export.kernels.paged import Place
+from sharkrun.export.kernels.paged import Place, locate
 from sharkrun.export.kernels.team import LOWEST, Strip
 from sharkrun.export.kernels.values import F32, INDEX, Value, concatenate
 from sharkrun.export.ops import Attend
@@ -24,7 +24,7 @@ def attend(
     sharing = op.num_heads // op.paging.num_kv_heads
     group = max(n for n in range(1, team.num_accumulators + 1) if sharing % n == 0)
     token, part = team.grid(q.size(0), op.num_heads // group)
-    place = Place(team, op, token, cache, rows, layer)
+    place = locate(team, op, token, cache, rows, layer)
     base = (token * op.num_heads + part * group) * dim
     heads = _Heads(team, op, cache, place, part * group // sharing, group)
 

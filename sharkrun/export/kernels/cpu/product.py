@@ -10,7 +10,8 @@ from sharkrun.export.kernels.cpu.team import LANES, CpuTeam, PairDot
 from sharkrun.export.kernels.projection import Projection
 from sharkrun.export.kernels.team import Strip
 from sharkrun.export.kernels.values import F32, I8, I16, I32, INDEX, Value, concatenate
-from sharkrun.export.packing import BLOCK, SCALE_WORDS, TILE
+from sharkrun.export.packing import SCALE_WORDS, TILE
+from sharkrun.export.quantise import BLOCK
 from sharkrun.runtime.signature import WORKER_MEMORY
 
 _LINE_WORDS = 16
@@ -53,12 +54,14 @@ def project(team: CpuTeam, job: Projection) -> None:
         with kernel.loop(0, height) as row:
             both = [sums.load((row * 2 + side) * TILE, TILE) for side in (0, 1)]
             if matrix.gated:
-                job.finish(team, first_row + row, pair * TILE, both)
+                job.finish(team, first_row + row, team.strip(pair * TILE, matrix.outputs), both)
             else:
                 for side, total in enumerate(both):
                     column = (pair * 2 + side) * TILE
                     with kernel.when(column < matrix.outputs):
-                        job.finish(team, first_row + row, column, [total])
+                        job.finish(
+                            team, first_row + row, team.strip(column, matrix.outputs), [total]
+                        )
 
 
 def _num_runs(num_pairs: int, length: int) -> int:
@@ -92,7 +95,13 @@ class _Product:
         return halves
 
     def norm_scale(self, source: Value) -> Value | None:
-        return self.job.inverse_rms(self.team, source) if self.job.norm else None
+        if not self.job.norm:
+            return None
+        team, inputs, squares = self.team, self.matrix.inputs, self.team.variable(0.0)
+        with team.across(inputs) as strip:
+            x = team.load(self.job.x, source * inputs, strip)
+            squares.set(team.fma(x, x, squares))
+        return 1.0 / team.fma(team.sum(squares), 1 / inputs, self.job.op.norm_epsilon).math("sqrt")
 
     def zeros(self, num_rows: int, num_tiles: int) -> dict[tuple[int, int], Variable]:
         return {(r, t): self.team.variable(0.0) for r in range(num_rows) for t in range(num_tiles)}
@@ -112,7 +121,7 @@ class _FloatProduct(_Product):
     def multiply(
         self, row: Value, num_rows: int, tile: Value, num_tiles: int
     ) -> dict[tuple[int, int], Variable]:
-        team, matrix, weight = self.team, self.matrix, self.job.weight
+        team, matrix, weight = self.team, self.matrix, self.job.shards[0]
         words, sums = matrix.block_words // BLOCK, self.zeros(num_rows, num_tiles)
         with self.kernel.loop(0, self.width, 2) as first:
             for step in range(2):
@@ -150,7 +159,7 @@ class _Q8Product(_Product):
     def multiply(
         self, row: Value, num_rows: int, tile: Value, num_tiles: int
     ) -> dict[tuple[int, int], Variable]:
-        team, kernel, matrix, weight = self.team, self.kernel, self.matrix, self.job.weight
+        team, kernel, matrix, weight = self.team, self.kernel, self.matrix, self.job.shards[0]
         sums = self.zeros(num_rows, num_tiles)
         with kernel.loop(0, matrix.num_blocks) as block:
             starts = [

@@ -38,10 +38,12 @@ class CpuTeam(Team):
         buffer.store(strip.start + base, value, strip.mask)
 
     def gather(self, buffer: Buffer, base: Size, offsets: Value) -> Value:
+        """Every lane's offset must be in bounds."""
         places = (offsets.lane(lane).to(INDEX) + base for lane in range(LANES))
         return concatenate([buffer[at].splat(1) for at in places])
 
     def scatter(self, buffer: Buffer, base: Size, stride: int, strip: Strip, value: Value) -> None:
+        """Writes to elements `base + index * stride`."""
         for lane in range(LANES):
             with nullcontext() if strip.mask is None else self.kernel.when(strip.mask.lane(lane)):
                 buffer[(strip.start + lane) * stride + base] = value.lane(lane)

@@ -1,1 +1,2 @@
-"""Simple kernels for GPUs. They use shared memory and barriers, and no subgroup operation."""
+"""Kernels for GPUs. Threads share data through workgroup memory or the matrix instruction, and
+use no other subgroup operation."""

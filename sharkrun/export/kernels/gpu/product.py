@@ -1,25 +1,283 @@
-"""Projection on a GPU: a workgroup for each row and strip of columns, a thread for each column."""
+"""Projection on a GPU: one kernel that streams the weights for a few rows, and two for many.
 
-from sharkrun.export.kernels.gpu.team import THREADS, GpuTeam
-from sharkrun.export.kernels.projection import Projection, read_weight
-from sharkrun.export.kernels.values import I32
-from sharkrun.export.packing import TILE
+Both ways cut the inputs into the same slices, sum each slice from zero with the same instructions,
+and add the slices in order, so a row gets the same bits from either.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from sharkrun.export.kernels.builder import Buffer
+from sharkrun.export.kernels.gpu.matrix import MatrixUnit, Panel, Sums, Words, choose
+from sharkrun.export.kernels.gpu.team import GpuTeam, fold
+from sharkrun.export.kernels.gpu.weights import RUN, Weights
+from sharkrun.export.kernels.projection import Projection
+from sharkrun.export.kernels.team import Strip
+from sharkrun.export.kernels.values import F32, I32, INDEX, Value, vector
+from sharkrun.export.ops import Project, Shapes, Stage
+from sharkrun.export.packing import TILE, Matrix
+from sharkrun.export.targets import Target
+
+THREADS = 256
+_SQUARE = 16  # The root of that.
+_PLAIN_BAND = 4
+_ENOUGH_WORKGROUPS = 128  # To fill a large card.
 
 
-def project(team: GpuTeam, job: Projection) -> None:
+class Slices:
+    """A step is as many inputs as give each thread one run. A wave streams one slice of steps."""
+
+    def __init__(self, matrix: Matrix, target: Target) -> None:
+        self.instruction, kind = choose(target, matrix.kind)
+        self.step = RUN * self.instruction.num_parts
+        needed = -(-matrix.inputs // self.step)
+        self.length = -(-needed // (THREADS // self.instruction.wave))
+        self.count = -(-needed // self.length)
+        self.num_steps = self.count * self.length
+        self.step_words = self.step // (1 if kind == "f32" else 2)
+
+
+@dataclass(frozen=True)
+class Prepare(Stage):
+    """Rows as operands: normalised, rounded, and padded with zeros to whole slices."""
+
+    op: Project
+    num_words: int
+
+    def results(self, *arguments: Any) -> Shapes:
+        return [((arguments[0].shape[0], self.num_words), "i32")]
+
+
+@dataclass(frozen=True)
+class Tiled(Stage):
+    """The rest of a projection, from prepared rows."""
+
+    op: Project
+
+    def results(self, *arguments: Any) -> Shapes:
+        return self.op.results(*arguments)
+
+
+def stream(team: GpuTeam, job: Projection) -> None:
+    """A workgroup takes a band of rows and a pair of tiles, and each of its waves a slice."""
     kernel, matrix = team.kernel, job.op.matrix
-    strip, row = team.grid(-(-matrix.outputs // THREADS), job.x.size(0))
-    column = (strip * THREADS + team.thread).min(matrix.outputs - 1)
-    gate = column // TILE * (2 * TILE) + column % TILE
-    columns = [gate, gate + TILE] if matrix.gated else [column]
-    scale = job.inverse_rms(team, row) if job.norm else 1.0
+    slices = Slices(matrix, team.target)
+    columns = slices.instruction.columns
+    band_size = columns if columns > 1 else _PLAIN_BAND
+    # Bands go fastest, so that all but the first find the weights in the cache.
+    num_bands = (job.x.size(0) + (band_size - 1)) // band_size
+    band, pair = (each.to(I32) for each in team.grid(num_bands, matrix.num_tiles // 2))
+    unit = MatrixUnit(team, matrix.kind)
+    first_row, first_step = band * band_size, unit.wave * slices.length
+    height = (job.x.size(0).to(I32) - first_row).min(band_size)
+    ahead = _Ahead(unit, job, pair, first_step)
+    inputs = _Inputs(unit, job.op, job.x, job.norm, first_row, height, band_size)
+    rows = [inputs.row((unit.column + at).min(height - 1)) for at in range(0, band_size, columns)]
 
-    sums = [team.variable(0.0) for _ in columns]
-    with kernel.loop(0, matrix.inputs) as index:
-        x = job.x[row * matrix.inputs + index]
-        if job.norm:
-            x = x * scale * job.norm[index]
-        for stored, total in zip(columns, sums, strict=True):
-            weight = read_weight(team, matrix, job.weight, stored, index.to(I32))
-            total.set(team.fma(weight, x, total))
-    job.finish(team, row, strip * THREADS, sums)
+    sums = unit.zeros(2, len(rows))
+    with kernel.loop(0, slices.length) as index:
+        a = ahead.take(first_step + (index + 1).min(slices.length - 1))
+        start = (first_step + index) * slices.step + unit.part * RUN
+        unit.multiply(a, [inputs.operands(*row, start) for row in rows], sums)
+
+    size = 2 * band_size * TILE
+    shared = kernel.local(unit.num_waves * size, F32)  # [slice][tile][row][column]
+    for (tile, fragment), totals in sums.items():
+        for total, (column, row) in zip(totals, unit.places, strict=True):
+            at = (row + (tile * band_size + fragment * columns)) * TILE + column
+            shared[unit.wave * size + at] = total
+    team.barrier()
+    for item in team.shares(size // 2):
+        both = [
+            sum((shared[item + (at + tile)] for at in range(0, slices.count * size, size)), 0.0)
+            for tile in (0, size // 2)
+        ]
+        _finish(team, job, first_row + item // TILE, pair, item % TILE, both)
+
+
+def prepare(team: GpuTeam, stage: Prepare, x: Buffer, norm: Buffer | None, out: Buffer) -> None:
+    kernel = team.kernel
+    (row,) = team.grid(x.size(0))
+    unit = MatrixUnit(team, stage.op.matrix.kind)
+    inputs = _Inputs(unit, stage.op, x, norm, row.to(I32), kernel.constant(1, I32), 1)
+    source, quads = inputs.row(kernel.constant(0, I32)), kernel.view(out, I32 * 4)
+    run_words = RUN // unit.per_word
+    with kernel.loop(team.lane.to(INDEX), stage.num_words // run_words, THREADS) as run:
+        words = inputs.operands(*source, run.to(I32) * RUN)
+        for at in range(0, run_words, 4):
+            quads[(row * stage.num_words + run * run_words + at) // 4] = vector(words[at : at + 4])
+
+
+def tiled(team: GpuTeam, job: Projection) -> None:
+    """A workgroup takes a block of rows and columns: a large one, if there are enough of those."""
+    kernel, num_pairs = team.kernel, job.op.matrix.num_tiles // 2
+    slices = Slices(job.op.matrix, team.target)
+    fragments = min(32 // slices.instruction.num_sums, 16)
+    large, small = _Block(slices, 4, fragments), _Block(slices, 2, fragments // 4)
+    down = [(job.x.size(0) + (each.height - 1)) // each.height for each in (large, small)]
+    across = [kernel.constant(-(-num_pairs // each.num_pairs), INDEX) for each in (large, small)]
+    is_large = (down[0] * across[0] >= _ENOUGH_WORKGROUPS) & (job.x.size(0) > small.height)
+    place = [each.to(I32) for each in team.grid(is_large.where(*down), is_large.where(*across))]
+    unit = MatrixUnit(team, job.op.matrix.kind)
+    panel = Panel(unit, large.height, 2 * slices.step)
+    for block, is_chosen in ((large, is_large), (small, is_large.equals(0))):
+        with kernel.when(is_chosen):
+            block.compute(unit, job, panel, *place)
+
+
+class _Block:
+    """Each wave has a pair of tiles and some fragments of rows. Rows pass through the panel, whose
+    halves take turns; weights are already in the instruction's order, and go straight to it."""
+
+    def __init__(self, slices: Slices, num_pairs: int, num_fragments: int) -> None:
+        self.slices, self.num_pairs, self.num_fragments = slices, num_pairs, num_fragments
+        self.wave_height = num_fragments * slices.instruction.columns
+        self.height = THREADS // slices.instruction.wave // num_pairs * self.wave_height
+
+    def compute(
+        self, unit: MatrixUnit, job: Projection, panel: Panel, down: Value, across: Value
+    ) -> None:
+        team, kernel, slices = unit.team, unit.kernel, self.slices
+        pair = across * self.num_pairs + unit.wave % self.num_pairs
+        top, own_top = down * self.height, unit.wave // self.num_pairs * self.wave_height
+        tops = [own_top + at for at in range(0, self.wave_height, slices.instruction.columns)]
+        zero = kernel.constant(0, I32)
+        ahead = _Ahead(unit, job, pair.min(job.op.matrix.num_tiles // 2 - 1), zero)
+        self._stash(unit, panel, zero, self._fetch(team, job, top, zero))
+
+        totals = unit.zeros(2, self.num_fragments)
+        with kernel.loop(0, slices.num_steps, slices.length) as first:
+            sums = unit.zeros(2, self.num_fragments)
+            with kernel.loop(0, slices.length) as index:
+                step = (first + index).to(I32)
+                following = (step + 1).min(slices.num_steps - 1)
+                fetched, a = self._fetch(team, job, top, following), ahead.take(following)
+                team.barrier()
+                start = step % 2 * slices.step + unit.part * RUN
+                unit.multiply(a, [panel.read(at + unit.column, start, RUN) for at in tops], sums)
+                self._stash(unit, panel, (step + 1) % 2, fetched)
+            _add(totals, sums)
+
+        for fragment, at in enumerate(tops):
+            for register, (column, row) in enumerate(unit.places):
+                both = [totals[tile, fragment][register] for tile in (0, 1)]
+                _finish(team, job, top + at + row, pair, column, both)
+
+    def _quads(self, team: GpuTeam) -> list[tuple[Value, Value]]:
+        """The rows and words of a step that this thread copies."""
+        per_row = self.slices.step_words // 4
+        count = self.height * per_row
+        items = ((team.lane + first) % count for first in range(0, count, THREADS))
+        return [(item // per_row, item % per_row * 4) for item in items]
+
+    def _fetch(self, team: GpuTeam, job: Projection, top: Value, step: Value) -> list[Words]:
+        def start(row: Value, word: Value) -> Value:
+            row = (top + row).min(job.x.size(0) - 1).to(INDEX)
+            return row * job.x.fixed(1) + (step * self.slices.step_words + word).to(INDEX)
+
+        return [team.load_run(job.x, start(*quad), 4, 4) for quad in self._quads(team)]
+
+    def _stash(self, unit: MatrixUnit, panel: Panel, half: Value, fetched: list[Words]) -> None:
+        for (row, word), words in zip(self._quads(unit.team), fetched, strict=True):
+            panel.write(row, half * self.slices.step + word * unit.per_word, words)
+
+
+class _Ahead:
+    """A pair of tiles, loaded one step before their use."""
+
+    def __init__(self, unit: MatrixUnit, job: Projection, pair: Value, step: Value) -> None:
+        self._unit, self._pair = unit, pair
+        self._weights = Weights(unit.team, job.op.matrix, job.shards)
+        self._runs = [[unit.kernel.variable(word) for word in run] for run in self._load(step)]
+
+    def take(self, following: Value) -> list[list[Words]]:
+        held = [[word.now for word in run] for run in self._runs]
+        for run, loaded in zip(self._runs, self._load(following), strict=True):
+            for word, value in zip(run, loaded, strict=True):
+                word.set(value)
+        operands = [self._weights.operands(self._unit, run) for run in held]
+        return [operands[: len(held) // 2], operands[len(held) // 2 :]]
+
+    def _load(self, step: Value) -> list[Words]:
+        unit, tiles = self._unit, (self._pair * 2, self._pair * 2 + 1)
+        run = step * unit.instruction.num_parts + unit.part
+        return [self._weights.load(tile, column, run) for tile in tiles for column in unit.rows]
+
+
+class _Inputs:
+    """A band of rows, with the sums of their squares if the op has a norm."""
+
+    def __init__(
+        self,
+        unit: MatrixUnit,
+        op: Project,
+        x: Buffer,
+        norm: Buffer | None,
+        first_row: Value,
+        height: Value,
+        band_size: int,
+    ) -> None:
+        self._unit, self._op, self._x, self._norm, self._first_row = unit, op, x, norm, first_row
+        team, kernel, width = unit.team, unit.kernel, op.matrix.inputs
+        if not norm:
+            return
+        every, self._squares = (kernel.local(band_size * n, F32) for n in (THREADS, _SQUARE))
+        with kernel.loop(0, height.to(INDEX)) as row:
+            base = (first_row.to(INDEX) + row) * width
+            starts = (team.lane * 4 + at for at in range(0, width, 4 * THREADS))
+            squares = kernel.constant(0.0, F32)
+            for value in [each for at in starts for each in self._read(x, base, at, 4)]:
+                squares = team.fma(value, value, squares)
+            every[row * THREADS + team.lane] = squares
+        team.barrier()
+        with kernel.when(team.lane < height * _SQUARE):
+            first = team.lane // _SQUARE * THREADS + team.lane % _SQUARE
+            partial = [every[first + at] for at in range(0, THREADS, _SQUARE)]
+            self._squares[team.lane] = fold(partial, Value.__add__)
+        team.barrier()
+
+    def row(self, index: Value) -> tuple[Value, Value | None]:
+        """Where it starts, and what scales it."""
+        width = self._op.matrix.inputs
+        base = (self._first_row + index).to(INDEX) * width
+        if not self._norm:
+            return base, None
+        total = fold([self._squares[index * _SQUARE + at] for at in range(_SQUARE)], Value.__add__)
+        return base, 1.0 / self._unit.team.fma(total, 1 / width, self._op.norm_epsilon).math("sqrt")
+
+    def operands(self, base: Value, scale: Value | None, start: Value) -> Words:
+        values = self._read(self._x, base, start, RUN)
+        if self._norm and scale is not None:
+            weights = self._read(self._norm, base * 0, start, RUN)
+            values = [x * scale * weight for x, weight in zip(values, weights, strict=True)]
+        return self._unit.pack(values)
+
+    def _read(self, buffer: Buffer, base: Value, start: Value, count: int) -> list[Value]:
+        """Zero past the end of the row."""
+        width, values = self._op.matrix.inputs, []
+        length = math.gcd(width, count)
+        for at in range(0, count, length):
+            is_inside = start + at < width
+            first = base + is_inside.where(start + at, 0).to(INDEX)
+            loaded = self._unit.team.load_run(buffer, first, length, min(length, 4))
+            values += [is_inside.where(each, 0.0) for each in loaded]
+        return values
+
+
+def _add(totals: Sums, sums: Sums) -> None:
+    for key, registers in totals.items():
+        for total, value in zip(registers, sums[key], strict=True):
+            total.set(total + value)
+
+
+def _finish(
+    team: GpuTeam, job: Projection, row: Value, pair: Value, column: Value, both: Sequence[Any]
+) -> None:
+    matrix = job.op.matrix
+    tiles = [(pair, both)] if matrix.gated else [(pair * 2 + t, [both[t]]) for t in (0, 1)]
+    for tile, sums in tiles:
+        index = tile * TILE + column
+        with team.kernel.when((row < job.x.size(0)) & (index < matrix.outputs)):
+            job.finish(team, row.to(INDEX), Strip(index, index, None), sums)

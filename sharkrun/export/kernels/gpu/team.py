@@ -1,65 +1,86 @@
 """A GPU's team is a workgroup's threads."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.dispatch import Kernel
 from sharkrun.export.kernels.team import Combine, Strip, Team
 from sharkrun.export.kernels.values import I32, INDEX, Size, Type, Value
+from sharkrun.export.targets import Target
 
-THREADS = 128  # The most that every Vulkan device allows.
+_GATHERERS = 16  # Threads that do the first half of a reduction.
+# On Vulkan, `gpu.barrier` orders workgroup memory alone.
+_SPIRV_FULL_BARRIER = (
+    "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|UniformMemory|WorkgroupMemory>"
+)
 
 
 class GpuTeam(Team):
-    width = THREADS
-
-    def __init__(self, name: str) -> None:
-        super().__init__(Kernel(name, THREADS))
-        self._exchange: dict[Type, Buffer] = {}
+    def __init__(self, name: str, target: Target, threads: int) -> None:
+        super().__init__(Kernel(name, threads))
+        self.target, self.width, self.has_f16 = target, threads, not target.is_spirv
+        self._exchange: dict[Type, tuple[Buffer, Buffer]] = {}
 
     def grid(self, *counts: Size) -> list[Value]:
         place = self.kernel.grid(*counts)
-        self.thread = self.kernel.emit(INDEX, "gpu.thread_id x")
-        self.lane = self.thread.to(I32)
+        self.lane = self.kernel.emit(INDEX, "gpu.thread_id x").to(I32)
         return place
 
     def barrier(self) -> None:
+        """Orders the workgroup's use of its own memory."""
         self.kernel.lines.append("gpu.barrier")
 
+    def shares(self, count: int) -> Iterator[Value]:
+        """Deals out items, unrolled. The caller's loop body runs only for those that exist."""
+        for first in range(0, count, self.width):
+            item = self.lane + first
+            with self.kernel.when(item < count) if first + self.width > count else nullcontext():
+                yield item
+
     def place(self, strip: Strip) -> Value:
-        return strip.start + self.thread
+        return strip.index.to(INDEX)
 
     def load(self, buffer: Buffer, base: Size, strip: Strip) -> Value:
         return strip.keep(buffer[strip.keep(self.place(strip), 0) + base], 0)
 
     def store(self, buffer: Buffer, base: Size, strip: Strip, value: Value) -> None:
-        self.scatter(buffer, base, 1, strip, value)
-
-    def gather(self, buffer: Buffer, base: Size, offsets: Value) -> Value:
-        return buffer[offsets.to(INDEX) + base]
-
-    def scatter(self, buffer: Buffer, base: Size, stride: int, strip: Strip, value: Value) -> None:
         with nullcontext() if strip.mask is None else self.kernel.when(strip.mask):
-            buffer[self.place(strip) * stride + base] = value
+            buffer[self.place(strip) + base] = value
+
+    def load_run(self, buffer: Buffer, start: Value, count: int, lanes: int) -> list[Value]:
+        """32-bit elements, `lanes` to a load. `start` is a multiple of that."""
+        if lanes == 1:
+            return [buffer[start + at] for at in range(count)]
+        wide, first = self.kernel.view(buffer, buffer.element * lanes), start // lanes
+        return [each for at in range(count // lanes) for each in wide[first + at].elements()]
 
     def reduce(self, value: Value, combine: Combine) -> Value:
         if value.type not in self._exchange:
-            self._exchange[value.type] = self.kernel.local(THREADS, value.type)
-        shared, half = self._exchange[value.type], THREADS // 2
+            every, some = (self.kernel.local(n, value.type) for n in (self.width, _GATHERERS))
+            self._exchange[value.type] = every, some
+        every, some = self._exchange[value.type]
+        every[self.lane] = value
         self.barrier()
-        shared[self.thread] = value
-        while half:
-            self.barrier()
-            with self.kernel.when(self.thread < half):
-                shared[self.thread] = combine(shared[self.thread], shared[self.thread + half])
-            half //= 2
+        for lane in self.shares(_GATHERERS):
+            some[lane] = fold(
+                [every[lane + at] for at in range(0, self.width, _GATHERERS)], combine
+            )
         self.barrier()
-        return shared[0]
+        return fold([some[at] for at in range(_GATHERERS)], combine)
 
     @contextmanager
     def alone(self) -> Iterator[None]:
-        self.barrier()
-        with self.kernel.when(self.thread.equals(0)):
+        barrier = _SPIRV_FULL_BARRIER if self.target.is_spirv else "gpu.barrier"
+        self.kernel.lines.append(barrier)
+        with self.kernel.when(self.lane.equals(0)):
             yield
-        self.barrier()
+        self.kernel.lines.append(barrier)
+
+
+def fold(values: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """As a balanced tree."""
+    if len(values) == 1:
+        return values[0]
+    half = len(values) // 2
+    return combine(fold(values[:half], combine), fold(values[half:], combine))

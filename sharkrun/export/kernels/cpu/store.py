@@ -1,0 +1,46 @@
+"""Rotation and the cache write on a CPU."""
+
+from sharkrun.export.kernels.builder import Buffer
+from sharkrun.export.kernels.cpu.team import CpuTeam
+from sharkrun.export.kernels.paged import locate, rotate
+from sharkrun.export.kernels.values import Value
+from sharkrun.export.ops import RotateAndStore
+
+
+def rotate_and_store(
+    team: CpuTeam,
+    op: RotateAndStore,
+    qkv: Buffer,
+    cache: Buffer,
+    rows: Buffer,
+    layer: Value,
+    angles: Buffer,
+    out: Buffer,
+) -> None:
+    kernel, paging = team.kernel, op.paging
+    dim, half = paging.head_dim, paging.head_dim // 2
+    # Neighbouring tokens' keys share cache lines, so one thread should write them.
+    batch = 16
+    (group,) = team.grid((qkv.size(0) + (batch - 1)) // batch)
+
+    with kernel.loop(group * batch, (group * batch + batch).min(qkv.size(0))) as token:
+        place = locate(team, op, token, cache, rows, layer)
+        source, turn = token * qkv.fixed(1), place.position.min(angles.fixed(0) - 1) * dim
+        with team.across(half) as strip:
+            cos, sin = (team.load(angles, turn + at, strip) for at in (0, half))
+
+            def rotated(head: Value) -> dict[int, Value]:
+                low, high = (team.load(qkv, source + head * dim + at, strip) for at in (0, half))
+                return dict(zip((0, half), rotate(team, low, high, cos, sin), strict=True))
+
+            with kernel.loop(0, op.num_heads) as head:
+                for at, query in rotated(head).items():
+                    team.store(out, (token * op.num_heads + head) * dim + at, strip, query)
+            with kernel.loop(0, paging.num_kv_heads) as head:
+                keys, values = place.keys(head, place.position), place.values(head, place.position)
+                value_source = source + (head + op.num_heads + paging.num_kv_heads) * dim
+                for at, key in rotated(head + op.num_heads).items():
+                    key, stride = team.narrow(key, paging.kind), paging.page_size
+                    team.scatter(cache, keys + at * stride, stride, strip, key)
+                    value = team.narrow(team.load(qkv, value_source + at, strip), paging.kind)
+                    team.store(cache, values + at, strip, value)

@@ -1,0 +1,45 @@
+"""Works out a bundle's known-answer test from the ops' torch definitions."""
+
+import random
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sharkrun.errors import SharkrunError
+from sharkrun.export import ops
+from sharkrun.export.layers import Step
+from sharkrun.export.models.llama import Llama
+from sharkrun.export.packing import FLOATS
+from sharkrun.runtime.manifest import KnownAnswer
+from sharkrun.runtime.signature import FEW_TOKENS, PICKED_WIDTH
+
+_NUM_STEPS = 3
+_NUM_TOKENS = FEW_TOKENS + 1 + _NUM_STEPS  # The prompt takes `prefill`, and the rest `decode`.
+_NUM_COLUMNS = 64
+
+
+def known_answer(model: Llama, max_context: int) -> KnownAnswer:
+    """The model's buffers must hold its weights."""
+    vocab_size, chance = model.head.op.matrix.outputs, random.Random(0)
+    tokens = chance.choices(range(vocab_size), k=min(_NUM_TOKENS, max_context))
+    columns = sorted(chance.sample(range(vocab_size), min(_NUM_COLUMNS, vocab_size)))
+    logits = last_logits(model, tokens, _NUM_STEPS)[:, columns]
+    if not logits.isfinite().all():
+        raise SharkrunError(
+            "the model's logits are not finite: its weights are too large or damaged"
+        )
+    return KnownAnswer(
+        tokens, columns, [[float(f"{x:.6g}") for x in row] for row in logits.tolist()]
+    )
+
+
+def last_logits(model: Llama, tokens: Sequence[int], count: int) -> Tensor:
+    """Computed on the device that holds the model."""
+    pagings: list[ops.Paging] = model.attention.pagings
+    num_pages = -(-len(tokens) // pagings[0].page_size)
+    with model.attention.angles.device, torch.no_grad():
+        cache = [torch.zeros(num_pages, p.page_elements, dtype=FLOATS[p.kind]) for p in pagings]
+        step = Step(torch.tensor([[0, 0, *range(num_pages)]], dtype=torch.int32), cache, False)
+        previous = torch.zeros(1, PICKED_WIDTH, dtype=torch.int32)
+        return model.head(model(torch.tensor(tokens, dtype=torch.int32), previous, step)[-count:])
