@@ -10,6 +10,7 @@ from pathlib import Path
 from sharkrun.cli import flags
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
+from sharkrun.export.targets import explain_auto
 from sharkrun.runtime.bundle import TOKENIZER, VMFB
 
 
@@ -28,6 +29,8 @@ def run(arguments: Sequence[str]) -> int:
     if vmfb.suffix != VMFB:
         raise SharkrunError(f"the output's name must end in {VMFB}, and {vmfb} does not")
 
+    if options.target == "auto" or not (options.target or options.model.endswith(VMFB)):
+        say(explain_auto())
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     start = time.monotonic()

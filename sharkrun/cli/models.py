@@ -14,7 +14,7 @@ import sharkrun.export
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import DEFAULTS, ExportOptions
-from sharkrun.export.targets import parse_target
+from sharkrun.export.targets import explain_auto, parse_target
 from sharkrun.files import cache_folder
 from sharkrun.runtime.bundle import MANIFEST, VMFB, Bundle, sibling
 
@@ -23,6 +23,7 @@ def cached_bundle(options: ExportOptions) -> Path:
     """Exports on first use, in a process of its own, so that this one never loads torch."""
     model = str(options.model)
     options = options if model.endswith(VMFB) else options.over(DEFAULTS)
+    is_auto = options.target == "auto"
     if options.target:
         options = replace(options, target=str(parse_target(options.target)))
     name = re.sub(r"[^\w.-]", "_", Path(model).resolve().name)[:60]
@@ -37,6 +38,8 @@ def cached_bundle(options: ExportOptions) -> Path:
             say("Waiting for another export to end")
             fcntl.flock(lock, fcntl.LOCK_EX)
         if not _is_usable(vmfb):
+            if is_auto:
+                say(explain_auto())
             _export(options, vmfb)
     return vmfb
 

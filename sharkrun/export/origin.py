@@ -2,15 +2,15 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import tokenizers
 import torch
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.archive import mapped
+from sharkrun.export.assemble import Origin
 from sharkrun.export.checkpoint import Checkpoint
 from sharkrun.export.config import Config
 from sharkrun.export.layers import Source, shard_names
@@ -19,21 +19,6 @@ from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.targets import parse_target
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, WEIGHTS, Bundle
 from sharkrun.text.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Origin:
-    name: str
-    bundle_id: str
-    config: dict[str, Any]
-    options: ExportOptions  # With the defaults filled in, except `max_context`.
-    weights: str  # The kind that matrices are stored in.
-    texts: dict[str, str | None]  # By suffix.
-    stop_tokens: list[int]
-    special_tokens: dict[str, str]
-    sampling: dict[str, Any]
-    # Checks that a tensor of this name and size can be made, and gives the way to make it.
-    find: Callable[[str, int, Source], Callable[[], torch.Tensor]]
 
 
 def from_checkpoint(model: str, options: ExportOptions) -> Origin:

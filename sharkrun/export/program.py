@@ -1,6 +1,9 @@
 """The two entry points of a VMFB, around any model. `runtime.signature` describes them."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from torch import Tensor
 
@@ -8,8 +11,14 @@ from sharkrun.export import ops
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.layers import Step
 from sharkrun.export.models.llama import Llama
-from sharkrun.export.trace import EntryPoint
 from sharkrun.runtime.signature import ENTRY_POINTS, PICKED_WIDTH, Edit, Pick, mask_width
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    forward: Any  # Takes the module and a list of tensors.
+    inputs: Sequence[TensorType]
+    tuned_as: str  # prefill or decode
 
 
 def forward(model: Llama, tensors: list[Tensor], one_token_rows: bool) -> tuple[Tensor, ...]:

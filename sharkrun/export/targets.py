@@ -141,8 +141,8 @@ class Target:
                 "--iree-llvmcpu-target-cpu=generic",
                 f"--iree-llvmcpu-target-cpu-features={features}",
             ]
-        # An emulation keeps a copy of the registers in workgroup memory.
-        vulkan = _VULKAN_DEVICE % (65536 if self.matrix_instruction else 32768)
+        # An emulation keeps a copy of the registers in workgroup memory, which llvmpipe allows.
+        vulkan = _VULKAN_DEVICE % (1 << 17 if self.matrix_instruction else 1 << 15)
         flags = [
             f"--iree-hal-target-device={vulkan if self.family == 'vulkan' else self.family}",
             "--iree-stream-resource-memory-model=discrete",
@@ -195,6 +195,18 @@ def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable)
         listed = _GPUS[family] if family != "vulkan" else ["generic"]
         raise SharkrunError(f"unknown {family} target {variant!r}: use one of {', '.join(listed)}")
     return Target(family, names[_plain(variant)] if variant else next(iter(names.values())))
+
+
+def explain_auto() -> str:
+    target = parse_target("auto")
+    if target.family == "cpu":
+        unknown = ", ".join(f"{card} is a {card.architecture}" for card in cards.usable())
+        return f"Chose {target}, as " + (
+            f"sharkrun has no target for it: {unknown}" if unknown else "no GPU was found"
+        )
+    return (
+        f"Chose {target}, for {next(c for c in cards.usable() if c.architecture == target.variant)}"
+    )
 
 
 def _plain(name: str) -> str:

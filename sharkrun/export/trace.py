@@ -4,7 +4,6 @@ import functools
 import io
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,6 +15,7 @@ from sharkrun.export import ops
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.kernels.generate import ArgumentType, generate, lower
 from sharkrun.export.packing import FLOATS
+from sharkrun.export.program import EntryPoint
 from sharkrun.export.targets import Target
 from sharkrun.runtime.signature import PARAMETER_SCOPE
 
@@ -30,13 +30,6 @@ for _name in (
 ):
     _class = getattr(ir, _name)
     _class.isinstance = staticmethod(lambda value, kind=_class: isinstance(value, kind))
-
-
-@dataclass(frozen=True)
-class EntryPoint:
-    forward: Any  # Takes the module and a list of tensors.
-    inputs: Sequence[TensorType]
-    tuned_as: str  # prefill or decode
 
 
 def trace(

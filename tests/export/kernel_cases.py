@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sharkrun.export import ops
+from sharkrun.export import ops, probes
 from sharkrun.export.packing import FLOATS, Matrix
 from sharkrun.runtime.signature import PICKED_WIDTH, Pick, mask_width
 
@@ -160,10 +160,16 @@ def cases(order):
     if order == "gpu":
         # Several steps in a slice; and enough blocks for the large one to be chosen.
         made["project_q4_deep"] = project("q4", 40, 1100, extras="norm")
-        made["project_f16_wide"] = project("f16", 8200, 20, rows=130)
+        wide = project("bf16", 8200, 20, rows=130)
+        made["project_bf16_wide"] = replace(wide, calls=wide.calls[:2])
+        words = torch.randint(-(2**31), 2**31, (3, probes.READ_WORDS), dtype=torch.int32)
+        made["read"] = Case(probes.Read(), [(words,)], {0: 1}, 0)
+        made["multiply"] = Case(
+            probes.Multiply("bf16", 3), [(torch.tensor([1.0, 0.5]),)], {0: 1}, 0
+        )
         made["embed_q4"] = embedding(order, "q4")
         for name, case in list(made.items()):
-            if isinstance(case.op, ops.Project):
+            if isinstance(case.op, ops.Project) and case.op is not wide.op:
                 made[f"{name}_few"] = replace(case, tuned_as="decode")
             elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
                 made[f"{name}_few"] = one_token_rows(case)

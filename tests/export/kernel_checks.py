@@ -1,5 +1,6 @@
 """What compiled kernels have to satisfy. The GPU check runs these too, with no compiler at hand."""
 
+import os
 import re
 
 import iree.runtime as iree
@@ -13,12 +14,17 @@ from sharkrun.runtime.signature import Picked
 from tests.export.kernel_cases import cases, i32
 
 ELEMENTS = {dtype: name for name, dtype in FLOATS.items()} | {torch.int32: "i32"}
-# An emulation changes only the kernels that have 16-bit operands. These reach all of its paths.
-EMULATED = "project_(q8_gated|bf16|q4_deep|f16_wide)|attend_(f16|bf16)"
+# An emulation changes only the kernels that have 16-bit operands, and takes long to compile.
+EMULATED = {
+    "emulated-mma": "project_(q8_gated|bf16_wide$)|attend_f16|multiply",
+    "emulated-mfma": "project_q4_deep|attend_bf16_window$",
+    "emulated-wmma3": "project_f16_gated_few|attend_bf16_window_few",
+    "emulated-wmma4": "project_bf16_few|attend_page_of_one_few",
+}
 
 
 def cases_for(target):
-    pattern = EMULATED if target.variant.startswith("emulated") else ""
+    pattern = "" if os.environ.get("SHARKRUN_ALL_CASES") else EMULATED.get(target.variant, "")
     return {name: case for name, case in cases(target.order).items() if re.match(pattern, name)}
 
 
@@ -113,10 +119,13 @@ CHECKS = {
     "store": Kernels.rounds_values_as_torch_does,
     "project": Kernels.projects_alike_in_every_tiling,
     "attend_(?!f32|.*_few)": Kernels.attends_alone_as_in_a_chunk,
-    ".*_few": Kernels.gives_few_rows_the_bits_of_many,
 }
 
 
 def checks(target):
     names = cases_for(target)
-    return [(check, n) for pattern, check in CHECKS.items() for n in names if re.match(pattern, n)]
+    pairs = [name for name in names if name.endswith("_few") and name[:-4] in names]
+    return [
+        *((check, n) for pattern, check in CHECKS.items() for n in names if re.match(pattern, n)),
+        *((Kernels.gives_few_rows_the_bits_of_many, name) for name in pairs),
+    ]

@@ -12,8 +12,9 @@ import torch
 
 from sharkrun.export.compile import compile_module
 from sharkrun.export.kernels.dispatch import TensorType
+from sharkrun.export.program import EntryPoint
 from sharkrun.export.targets import parse_target, runnable_instruction_sets
-from sharkrun.export.trace import EntryPoint, trace
+from sharkrun.export.trace import trace
 from sharkrun.runtime.device import Device
 from tests.export.kernel_checks import ELEMENTS, Kernels, cases_for, on_device, raw, tensors
 from tests.support import ROOT, needs, vulkan_device

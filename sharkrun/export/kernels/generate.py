@@ -11,9 +11,10 @@ from sharkrun.export.kernels.cpu import product as cpu_product
 from sharkrun.export.kernels.cpu import store as cpu_store
 from sharkrun.export.kernels.cpu.team import CpuTeam
 from sharkrun.export.kernels.dispatch import TensorType
-from sharkrun.export.kernels.gpu import attention, product, store, weights
+from sharkrun.export.kernels.gpu import attention, probes, product, store, weights
 from sharkrun.export.kernels.gpu.team import GpuTeam
 from sharkrun.export.kernels.projection import Projection
+from sharkrun.export.probes import Multiply, Read
 from sharkrun.export.targets import Target
 
 ArgumentType = TensorType | type[int] | None
@@ -37,6 +38,8 @@ _GPU: _Kernels = _SHARED | {
     ops.Attend: attention.attend,
     attention.Spans: attention.spans,
     attention.Merge: attention.merge,
+    Read: probes.read,
+    Multiply: probes.multiply,
 }
 
 

@@ -1,0 +1,1 @@
+"""Checks and times the GPU kernels on a machine that has a card, torch and no network."""

@@ -1,0 +1,129 @@
+"""What the kit's `run` starts. It goes on after a failure, and ends with status 1 if there was one."""
+
+import argparse
+import gc
+import json
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from scripts.gpu_check import shapes
+from scripts.gpu_check.timing import Loaded
+from sharkrun import Engine, Sampling, SharkrunError
+from sharkrun.export.assemble import Origin, assemble
+from sharkrun.export.options import DEFAULTS
+from sharkrun.export.targets import Target, parse_target
+from sharkrun.runtime import cards
+from sharkrun.runtime.device import Device
+from sharkrun.runtime.known_answer import TOLERANCE
+from tests.export import kernel_checks
+
+
+class Check:
+    def __init__(self, kit: Path, target: Target, card: cards.Card) -> None:
+        self.kit, self.target, self.card = kit, target, card
+        self.results: dict[str, Any] = {"card": str(card), "passed": 0, "failed": [], "shapes": {}}
+
+    @contextmanager
+    def attempt(self, name: str) -> Iterator[None]:
+        try:
+            yield
+            self.results["passed"] += 1
+        except Exception as error:
+            self.results["failed"].append(name)
+            print(f"FAILED {name}: {error!r:.600}")
+
+    def kernels(self) -> None:
+        call = kernel_checks.on_device(Device(self.card.uri), self._vmfb("kernels"))
+        kernels = kernel_checks.Kernels(self.target, call)
+        for check, name in kernel_checks.checks(self.target):
+            with self.attempt(f"{name} {check.__name__.replace('_', ' ')}"):
+                check(kernels, name)
+
+    def engine(self, folder: Path) -> None:
+        """A tiny bundle passes its known-answer test, and answers alike alone and under load."""
+        shape, vmfb = shapes.TINY, folder / "tiny.vmfb"
+        torch.manual_seed(0)
+        origin = Origin(
+            *(shape.name, shape.name, shape.config, DEFAULTS, shape.weights, {}, [], {}, {}),
+            find=lambda key, size, source: lambda: shapes.random_tensor(source, "cpu"),
+        )
+        assemble(vmfb, origin, self.target, lambda _: self._vmfb(shape.name), lambda *_: None)
+        prompts = [list(range(length)) for length in (135, 40, 17, 1)]
+        sampling = Sampling(max_tokens=12, n=2, temperature=0.8, top_p=0.9, seed=1, logprobs=2)
+        with Engine.load(vmfb, device=self.card.uri, prefix_cache=False) as engine:
+            alone = [engine.generate([prompt], sampling)[0].choices for prompt in prompts]
+        with Engine.load(
+            vmfb, device=self.card.uri, pages=12, token_budget=40, preempt="swap"
+        ) as engine:
+            loaded = [result.choices for result in engine.generate(prompts * 2, sampling)]
+            assert loaded == alone * 2, "answers change under load"
+            assert engine.stats()["host_hit_pages"], "no page came back from the host"
+
+    def model(self, shape: shapes.Shape) -> None:
+        loaded = Loaded(shape, self.target, Device(self.card.uri), self._vmfb(shape.name))
+        error, (bandwidth, rate) = loaded.error(), loaded.limits()
+        print(
+            f"\n{shape.name}: logits off by {error:.2%} of their spread. Measured limits: "
+            f"{bandwidth / 1e9:,.1f} GB/s, {rate / 1e12:.3g} TFLOP/s\n\n"
+            "| Work | ms | Of bandwidth | Of matrix rate | torch, ms |\n|---|---|---|---|---|"
+        )
+        result: dict[str, Any] = {
+            "error": error,
+            "bandwidth": bandwidth,
+            "rate": rate,
+            "timings": [],
+        }
+        self.results["shapes"][shape.name] = result
+        for each in loaded.timings():
+            result["timings"].append(asdict(each))
+            shares = each.bytes / each.seconds / bandwidth, each.operations / each.seconds / rate
+            peer = f"{each.torch_seconds * 1e3:.2f}" if each.torch_seconds else ""
+            print(
+                f"| {each.work} | {each.seconds * 1e3:.2f} | {shares[0]:.0%} | {shares[1]:.0%} | {peer} |"
+            )
+        assert error < TOLERANCE, f"the logits are off by {error:.0%} of their spread"
+
+    def _vmfb(self, name: str) -> bytes:
+        return (self.kit / f"{name}.vmfb").read_bytes()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kit", type=Path)
+    parser.add_argument("--device", help="a card's number")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here too")
+    given, start = parser.parse_args(), time.monotonic()
+    described = json.loads((given.kit / "kit.json").read_text())
+    try:
+        card = cards.choose(described["target"], given.device)
+    except SharkrunError as error:
+        sys.exit(f"This kit is for {described['target']}, but {error}")
+    check = Check(given.kit, parse_target(described["target"]), card)
+    print(f"Checking {described['target']} on {card}")
+    with check.attempt("loading the kernels"):
+        check.kernels()
+    with check.attempt("the engine"), tempfile.TemporaryDirectory() as folder:
+        check.engine(Path(folder))
+    for shape in (shapes.TINY, *shapes.REAL):
+        if shape.name in described["timed"]:
+            with check.attempt(shape.name):
+                check.model(shape)
+            gc.collect()
+            torch.cuda.empty_cache()
+    passed, failed = check.results["passed"], check.results["failed"]
+    print(f"\n{passed} checks passed and {len(failed)} failed, in {time.monotonic() - start:.0f} s")
+    if given.json:
+        given.json.write_text(json.dumps(check.results, indent=1))
+    sys.exit(bool(failed))
+
+
+if __name__ == "__main__":
+    main()

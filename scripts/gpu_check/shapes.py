@@ -1,0 +1,70 @@
+"""The models that the check runs, with seeded random weights."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from sharkrun.export.config import Config
+from sharkrun.export.layers import Build, Source
+from sharkrun.export.models import build_model
+from sharkrun.export.models.llama import Llama
+from sharkrun.export.targets import Target
+
+PAGE_SIZE = 16
+
+
+@dataclass(frozen=True)
+class Shape:
+    name: str
+    weights: str
+    layers: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    vocab: int
+    prompt: int = 2048  # Tokens in the timed prefill.
+    depth: int = 512  # Tokens before each timed decode.
+    batches: tuple[int, ...] = (1, 16, 128)
+
+    @property
+    def head_dim(self) -> int:
+        return self.hidden // self.heads
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return {
+            "model_type": "llama",
+            "num_hidden_layers": self.layers,
+            "hidden_size": self.hidden,
+            "intermediate_size": self.inner,
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": self.kv_heads,
+            "vocab_size": self.vocab,
+            "max_position_embeddings": self.prompt,
+            "rope_theta": 5e5,
+        }
+
+    def model(self, target: Target) -> Llama:
+        build = Build(target, self.weights, "f16", PAGE_SIZE, self.prompt)
+        return build_model(Config(self.config), build)
+
+
+TINY = Shape("tiny", "q8", 2, 64, 96, 4, 2, 300, prompt=160, depth=20, batches=(1, 17))
+_1B, _8B = (16, 2048, 8192, 32, 8, 128_256), (32, 4096, 14336, 32, 8, 128_256)
+REAL = [
+    Shape("llama-3.2-1b-bf16", "bf16", *_1B),
+    Shape("llama-3.1-8b-bf16", "bf16", *_8B),
+    Shape("llama-3.1-8b-q8", "q8", *_8B),
+]
+
+
+def random_tensor(source: Source, device: str) -> Tensor:
+    """Matrices keep activations near 1, and norms are near 1."""
+    if not source.parts:
+        return source.convert().to(device)
+    parts = [torch.randn(shape, device=device) for shape in source.parts.values()]
+    scaled = [part / part.shape[1] ** 0.5 if part.ndim == 2 else part / 8 + 1 for part in parts]
+    return source.convert(torch.cat(scaled))

@@ -1,0 +1,126 @@
+"""Writes a bundle's files. It needs neither the compiler nor a checkpoint's libraries."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import iree.runtime as iree
+import torch
+
+from sharkrun.errors import SharkrunError
+from sharkrun.export import program
+from sharkrun.export.archive import mapped, write_archive
+from sharkrun.export.config import Config
+from sharkrun.export.known_answer import known_answer
+from sharkrun.export.layers import Build, load, sources
+from sharkrun.export.models import build_model
+from sharkrun.export.models.llama import Llama
+from sharkrun.export.options import MAX_CONTEXT, ExportOptions
+from sharkrun.export.targets import Target
+from sharkrun.runtime import bundle, signature
+from sharkrun.runtime.manifest import CacheBuffer, KnownAnswer, Manifest
+
+Report = Callable[[str, float], None]  # A stage, and the share of the whole that is done.
+
+
+@dataclass(frozen=True)
+class Origin:
+    name: str
+    bundle_id: str
+    config: dict[str, Any]
+    options: ExportOptions  # With the defaults filled in, except `max_context`.
+    weights: str  # The kind that matrices are stored in.
+    texts: dict[str, str | None]  # By suffix.
+    stop_tokens: list[int]
+    special_tokens: dict[str, str]
+    sampling: dict[str, Any]
+    # Checks that a tensor of this name and size can be made, and gives the way to make it.
+    find: Callable[[str, int, Source], Callable[[], torch.Tensor]]
+
+
+def assemble(
+    built: Path, origin: Origin, target: Target, make_vmfb: Callable[[Llama], bytes], report: Report
+) -> Manifest:
+    build, weights = _settle(origin, target), bundle.sibling(built, bundle.WEIGHTS)
+    model = build_model(Config(origin.config), build)
+    _write_weights(weights, model, origin, report)
+    report("Working out a known answer", 0.25)
+    known = _known_answer(weights, origin, build)
+    built.write_bytes(make_vmfb(model))
+
+    report("Writing the bundle", 0.95)
+    for suffix, text in origin.texts.items():
+        if text is not None:
+            bundle.sibling(built, suffix).write_bytes(text.encode())
+    manifest = _describe(built, origin, model, build, known)
+    bundle.sibling(built, bundle.MANIFEST).write_text(manifest.dumps())
+    return manifest
+
+
+def _settle(origin: Origin, target: Target) -> Build:
+    config, options = Config(origin.config), origin.options
+    trained = config.size("max_position_embeddings", MAX_CONTEXT)
+    if options.max_context and options.max_context > trained:
+        raise SharkrunError(f"--max-context {options.max_context} is over the model's {trained}")
+    assert options.kv and options.page_size
+    return Build(
+        target, origin.weights, options.kv, options.page_size, options.max_context or trained
+    )
+
+
+def _write_weights(path: Path, model: Llama, origin: Origin, report: Report) -> None:
+    sizes, makers = {bundle.ID_KEY: len(origin.bundle_id)}, []
+    for buffers, source in sources(model):
+        own = {key: buffer.nbytes for key, buffer in buffers.items()}
+        make = origin.find(min(own), sum(own.values()), source) if source.parts else source.convert
+        makers.append((make, list(own.values())))
+        sizes |= own
+
+    def contents() -> Iterator[bytes | memoryview]:
+        yield origin.bundle_id.encode()
+        for index, (make, lengths) in enumerate(makers):
+            report(f"Packing {origin.weights} weights", 0.25 * index / len(makers))
+            for shard in make().contiguous().view(torch.uint8).flatten().split(lengths):
+                yield shard.numpy().data
+
+    write_archive(path, sizes, contents())
+
+
+def _known_answer(weights: Path, origin: Origin, build: Build) -> KnownAnswer:
+    index, model = iree.ParameterIndex(), build_model(Config(origin.config), build)
+    index.load(str(weights))
+    load(model, mapped(index))
+    return known_answer(model, build.max_context)
+
+
+def _describe(
+    built: Path, origin: Origin, model: Llama, build: Build, known: KnownAnswer
+) -> Manifest:
+    target, per_buffer = build.target, model.attention.per_buffer
+    paths = {suffix: bundle.sibling(built, suffix) for suffix in bundle.SUFFIXES}
+    return Manifest(
+        bundle_id=origin.bundle_id,
+        source=origin.name,
+        config=origin.config,
+        vocab_size=model.head.op.matrix.outputs,
+        max_context=build.max_context,
+        stop_tokens=origin.stop_tokens,
+        special_tokens=origin.special_tokens,
+        sampling=origin.sampling,
+        weights=build.weights,
+        kv=build.kv,
+        page_size=build.page_size,
+        cache=[
+            CacheBuffer(index * per_buffer, paging.num_layers, 0, paging.page_elements)
+            for index, paging in enumerate(model.attention.pagings)
+        ],
+        target=str(target),
+        cpu_architecture=target.isa.architecture if target.isa else None,
+        cpu_features=list(target.isa.features) if target.isa else [],
+        iree_version=bundle.IREE_VERSION,
+        signature_version=signature.VERSION,
+        entry_points=program.signatures(model),
+        known_answer=known,
+        files={suffix: bundle.record(path) for suffix, path in paths.items() if path.exists()},
+    )
