@@ -38,6 +38,7 @@ def vulkan_device():
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCRATCH = tempfile.TemporaryDirectory(prefix="sharkrun-tests-")
+os.environ["SHARKRUN_CACHE"] = _SCRATCH.name
 TINY = {
     "vocab_size": 301,
     "hidden_size": 72,
@@ -97,7 +98,7 @@ def exported(model=None, **options):
 
 
 def tiny_bundle():
-    return exported(weights="f32", kv="f32")
+    return exported(target="cpu", weights="f32", kv="f32")
 
 
 def copy_bundle(vmfb, destination):

@@ -20,7 +20,6 @@ from tests.support import (
     reference_logprobs,
     tiny_bundle,
     tiny_checkpoint,
-    vulkan_device,
 )
 
 LONG = Sampling(max_tokens=24, ignore_eos=True, logprobs=0)
@@ -36,10 +35,8 @@ def choices(results):
     return [result.choices for result in results]
 
 
-@pytest.mark.parametrize("target", ["cpu", "cpu:portable", "vulkan"])
+@pytest.mark.parametrize("target", ["cpu", "cpu:portable"])
 def test_a_model_matches_transformers_and_itself_under_load(target):
-    if target == "vulkan":
-        vulkan_device()
     vmfb = tiny_bundle() if target == "cpu" else exported(target=target, kv="f32", page_size=8)
     prompts = random_prompts([140, 15, 16, 17, 1, 127])
     sampling = Sampling(max_tokens=20, ignore_eos=True, logprobs=3, temperature=0.8, seed=1)
@@ -57,25 +54,6 @@ def test_a_model_matches_transformers_and_itself_under_load(target):
         with Engine.load(vmfb, pages=11 if target == "cpu" else 22, **options) as engine:
             assert choices(engine.generate(prompts, sampling)) == alone
             assert engine.stats()["preemptions" if preempt == "recompute" else "host_hit_pages"] > 0
-
-
-def test_software_vulkan_refuses_a_model_that_would_pass_its_loop_limit(tmp_path):
-    if not vulkan_device().is_llvmpipe:
-        pytest.skip("this machine has a real Vulkan device")
-    vmfb = copy_bundle(exported(target="vulkan", weights="q8"), tmp_path / "m.vmfb")
-    edit_manifest(vmfb, vocab_size=128_256)
-    with pytest.raises(SharkrunError, match="software Vulkan gives wrong results"):
-        Engine.load(vmfb)
-
-
-def test_q8_on_vulkan_agrees_with_the_cpu():
-    vulkan_device()
-    results = []
-    for target in ("vulkan", "cpu"):
-        with Engine.load(exported(target=target, weights="q8")) as engine:
-            results += engine.generate(random_prompts([40]), LONG)[0].choices
-    assert results[0].token_ids == results[1].token_ids
-    assert results[0].logprobs == pytest.approx(results[1].logprobs, abs=5e-3)
 
 
 @pytest.mark.parametrize("options", [{"threads": 1}, {"threads": 5}, {"device": "local-sync"}])

@@ -1,4 +1,4 @@
-"""What the kit's `run` starts. It goes on after a failure, and ends with status 1 if there was one."""
+"""What the kit's `run` starts. It goes on after a failure, and then ends with status 1."""
 
 import argparse
 import gc
@@ -19,7 +19,8 @@ from scripts.gpu_check.timing import Loaded
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.export.assemble import Origin, assemble
 from sharkrun.export.options import DEFAULTS
-from sharkrun.export.targets import Target, parse_target
+from sharkrun.export.target_names import parse_target
+from sharkrun.export.targets import Target
 from sharkrun.runtime import cards
 from sharkrun.runtime.device import Device
 from sharkrun.runtime.known_answer import TOLERANCE
@@ -86,9 +87,8 @@ class Check:
             result["timings"].append(asdict(each))
             shares = each.bytes / each.seconds / bandwidth, each.operations / each.seconds / rate
             peer = f"{each.torch_seconds * 1e3:.2f}" if each.torch_seconds else ""
-            print(
-                f"| {each.work} | {each.seconds * 1e3:.2f} | {shares[0]:.0%} | {shares[1]:.0%} | {peer} |"
-            )
+            cells = each.work, f"{each.seconds * 1e3:.2f}", *(f"{s:.0%}" for s in shares), peer
+            print(f"| {' | '.join(cells)} |")
         assert error < TOLERANCE, f"the logits are off by {error:.0%} of their spread"
 
     def _vmfb(self, name: str) -> bytes:

@@ -1,4 +1,4 @@
-"""Entry points that run one kernel in every layer, and so time it on weights that are not cached."""
+"""Entry points that run one kernel in every layer, and so time it on uncached weights."""
 
 from collections.abc import Callable
 from functools import partial

@@ -14,7 +14,8 @@ from pathlib import Path
 from scripts.gpu_check import pieces, shapes
 from sharkrun.errors import SharkrunError
 from sharkrun.export.compile import compile_module
-from sharkrun.export.targets import Target, parse_target
+from sharkrun.export.target_names import parse_target
+from sharkrun.export.targets import Target
 from sharkrun.export.trace import trace
 from tests.export.kernel_harness import compiled
 
@@ -38,7 +39,8 @@ for wheel in "$kit"/wheels/*.whl; do "$python" -m zipfile -e "$wheel" "$site"; d
 # IREE opens the library by the name that some installations leave out.
 driver=$(/sbin/ldconfig -p | awk '/libcuda.so.1 .*64/ {print $NF; exit}') || true
 if [ -n "$driver" ]; then ln -s "$driver" "$site/libcuda.so"; fi
-export PYTHONPATH=$kit:$site SHARKRUN_CACHE=$site LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$site
+export PYTHONPATH=$kit:$site SHARKRUN_CACHE=$site
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$site
 "$python" -BPu -m scripts.gpu_check.check "$kit" "$@"
 """
 
@@ -66,8 +68,8 @@ def prepare(kit: Path, target: Target, python: str, timed: list[shapes.Shape]) -
     for shape in dict.fromkeys([shapes.TINY, *timed]):
         print(f"Compiling {shape.name} for {target}", file=sys.stderr)
         model = shape.model(target)
-        source = trace(model, pieces.all_entry_points(shape, model), target, "sharkrun")
-        (kit / f"{shape.name}.vmfb").write_bytes(compile_module(source, target))
+        traced = trace(model, pieces.all_entry_points(shape, model), target, "sharkrun")
+        (kit / f"{shape.name}.vmfb").write_bytes(compile_module(traced, target))
     (kit / "run").write_text(_RUN)
     (kit / "run").chmod(0o755)
     size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())

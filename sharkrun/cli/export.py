@@ -10,7 +10,7 @@ from pathlib import Path
 from sharkrun.cli import flags
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
-from sharkrun.export.targets import explain_auto
+from sharkrun.export.target_names import explain_auto
 from sharkrun.runtime.bundle import TOKENIZER, VMFB
 
 

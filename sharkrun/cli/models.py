@@ -14,7 +14,7 @@ import sharkrun.export
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import DEFAULTS, ExportOptions
-from sharkrun.export.targets import explain_auto, parse_target
+from sharkrun.export.target_names import explain_auto, parse_target
 from sharkrun.files import cache_folder
 from sharkrun.runtime.bundle import MANIFEST, VMFB, Bundle, sibling
 

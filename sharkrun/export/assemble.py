@@ -13,7 +13,7 @@ from sharkrun.export import program
 from sharkrun.export.archive import mapped, write_archive
 from sharkrun.export.config import Config
 from sharkrun.export.known_answer import known_answer
-from sharkrun.export.layers import Build, load, sources
+from sharkrun.export.layers import Build, Source, load, sources
 from sharkrun.export.models import build_model
 from sharkrun.export.models.llama import Llama
 from sharkrun.export.options import MAX_CONTEXT, ExportOptions

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
-from sharkrun.export.targets import parse_target
+from sharkrun.export.target_names import parse_target
 from sharkrun.files import read_text
 
 WEIGHTS = ("native", "f32", "q8")

@@ -16,7 +16,7 @@ from sharkrun.export.config import Config
 from sharkrun.export.layers import Source, shard_names
 from sharkrun.export.models import family
 from sharkrun.export.options import DEFAULTS, ExportOptions
-from sharkrun.export.targets import parse_target
+from sharkrun.export.target_names import parse_target
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, WEIGHTS, Bundle
 from sharkrun.text.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from sharkrun.export.models.llama import Llama
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.origin import from_bundle, from_checkpoint
 from sharkrun.export.staging import staged
-from sharkrun.export.targets import parse_target
+from sharkrun.export.target_names import parse_target
 from sharkrun.export.trace import trace
 from sharkrun.runtime import bundle
 from sharkrun.runtime.manifest import Manifest

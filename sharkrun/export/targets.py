@@ -1,11 +1,8 @@
 """The machines that a bundle can be compiled for."""
 
-import re
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from sharkrun.errors import SharkrunError, require_known
-from sharkrun.runtime import cards, cpu
+from sharkrun.runtime import cpu, cuda
 
 
 @dataclass(frozen=True)
@@ -46,46 +43,8 @@ INSTRUCTION_SETS = {
 }
 
 
-def _choices(groups: dict[str, str]) -> dict[str, str]:
-    return {
-        name: architecture
-        for architecture, names in groups.items()
-        for name in (architecture, *names.split())
-    }
-
-
-_CUDA = {
-    "sm_80": "a100 a30 ampere",
-    "sm_70": "v100 volta",
-    "sm_75": "t4 rtx2080 turing",
-    "sm_86": "a10 a40 a6000 rtx3060 rtx3070 rtx3080 rtx3090",
-    "sm_89": "l4 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090 ada",
-    "sm_90": "sm_90a h100 h200 gh200 hopper",
-    "sm_100": "b200 blackwell",
-    "sm_120": "rtx5070 rtx5080 rtx5090",
-} | dict.fromkeys(("sm_60", "sm_61", "sm_72", "sm_87", "sm_103", "sm_110", "sm_121"), "")
-_HIP = {
-    "gfx942": "mi300 mi300a mi300x mi325x cdna3",
-    "gfx90a": "mi210 mi250 mi250x cdna2",
-    "gfx950": "mi350x mi355x cdna4",
-    "gfx1030": "rx6800 rx6900xt rdna2",
-    "gfx1100": "rx7900xt rx7900xtx w7900 rdna3",
-    "gfx1101": "rx7700xt rx7800xt",
-    "gfx1102": "rx7600",
-    "gfx1200": "rx9060xt",
-    "gfx1201": "rx9070 rx9070xt rdna4",
-} | dict.fromkeys(("gfx1031", "gfx1032", "gfx1103", "gfx1150", "gfx1151"), "")
 # These run a vendor's kernels with its matrix instruction emulated, to test them without its card.
 EMULATIONS = {f"emulated-{name}": name for name in ("mma", "mfma", "wmma3", "wmma4")}
-# For each family, every name that it takes and the architecture meant. The first is the default.
-_GPUS = {
-    "cuda": _choices(_CUDA),
-    "hip": _choices(_HIP),
-    # One module serves every Vulkan card.
-    "vulkan": dict.fromkeys(["generic", *_choices(_CUDA), *_choices(_HIP), "arc"], "generic")
-    | {name: name for name in EMULATIONS},
-    "metal": dict.fromkeys(["generic", "apple", "m1", "m2", "m3", "m4", "m5"], "generic"),
-}
 # IREE's baseline, which assumes no optional feature, with the workgroups that desktop cards allow.
 _VULKAN_DEVICE = (
     '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
@@ -127,7 +86,7 @@ class Target:
     @property
     def matrix_instruction(self) -> str | None:
         if self.family == "cuda":
-            return "mma" if cards.capability(self.variant) >= cards.TENSOR_CORES else None
+            return "mma" if cuda.capability(self.variant) >= cuda.TENSOR_CORES else None
         known = (name for start, name in _AMD_MATRIX.items() if self.variant.startswith(start))
         return next(known, EMULATIONS.get(self.variant))
 
@@ -150,64 +109,9 @@ class Target:
             f"--iree-stream-resource-max-allocation-size={1 << 30}",
         ]
         if self.family == "cuda":
-            flags.append(f"--iree-cuda-target=sm_{cards.ptx_level(self.variant)}")
+            flags.append(f"--iree-cuda-target=sm_{cuda.ptx_level(self.variant)}")
         elif self.family == "hip":
             flags.append(f"--iree-rocm-target={self.variant}")
         elif self.family == "metal":
             flags.append("--iree-metal-compile-to-metallib=false")  # That needs Apple's tools.
         return flags
-
-
-def runnable_instruction_sets() -> list[str]:
-    return [
-        name
-        for name, isa in INSTRUCTION_SETS.items()
-        if isa.architecture == cpu.architecture() and not cpu.missing(isa.features)
-    ]
-
-
-def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable) -> Target:
-    """`auto`, or a family with no architecture, looks at this machine's cards."""
-    family, _, variant = text.lower().partition(":")
-    if text.lower() == "auto":
-        for card in find():
-            if card.architecture in _GPUS[card.family]:
-                return Target(card.family, card.architecture)
-        family = "cpu"
-    if family == "cpu":
-        variant = variant or runnable_instruction_sets()[0]
-        require_known("cpu target", [variant], INSTRUCTION_SETS)
-        return Target(family, variant)
-    if not variant:  # A card's name alone says which family it needs.
-        for vendor in ("cuda", "hip"):
-            if _plain(family) in map(_plain, _GPUS[vendor]):
-                family, variant = vendor, family
-    if family not in _GPUS:
-        raise SharkrunError(
-            f"unknown target {text!r}: use auto, cpu[:{'|'.join(INSTRUCTION_SETS)}], "
-            "cuda[:ARCH], hip[:ARCH], vulkan or metal"
-        )
-    names = {_plain(name): architecture for name, architecture in _GPUS[family].items()}
-    if not variant and family in ("cuda", "hip"):
-        found = (card.architecture for card in find() if card.family == family)
-        variant = next((each for each in found if each in _GPUS[family]), "")
-    if variant and _plain(variant) not in names:
-        listed = _GPUS[family] if family != "vulkan" else ["generic"]
-        raise SharkrunError(f"unknown {family} target {variant!r}: use one of {', '.join(listed)}")
-    return Target(family, names[_plain(variant)] if variant else next(iter(names.values())))
-
-
-def explain_auto() -> str:
-    target = parse_target("auto")
-    if target.family == "cpu":
-        unknown = ", ".join(f"{card} is a {card.architecture}" for card in cards.usable())
-        return f"Chose {target}, as " + (
-            f"sharkrun has no target for it: {unknown}" if unknown else "no GPU was found"
-        )
-    return (
-        f"Chose {target}, for {next(c for c in cards.usable() if c.architecture == target.variant)}"
-    )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[ _-]", "", name)

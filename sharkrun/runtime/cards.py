@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import iree.runtime as iree
 
 from sharkrun.errors import SharkrunError
+from sharkrun.runtime.cuda import capability, ptx_level
 from sharkrun.runtime.device import IREE_ERRORS, reason
 
-TENSOR_CORES = 80  # The first compute capability that has our matrix instruction.
 # In order of preference, with what a machine that cannot make the driver is missing.
 _DRIVERS = {
     "cuda": "install NVIDIA's driver, with libcuda.so on the library path",
@@ -29,11 +29,12 @@ class Card:
     description: str  # IREE's, which has the driver's version.
 
     def __str__(self) -> str:
-        return f"{self.uri} ({self.name})"
+        return f"{self.family}://{self.index} ({self.name})"
 
     @property
     def uri(self) -> str:
-        return f"{self.family}://{self.index}"
+        """As IREE opens it. Its Vulkan driver takes no numbers."""
+        return f"{self.family}://{self.path if self.family == 'vulkan' else self.index}"
 
     @property
     def architecture(self) -> str:
@@ -55,15 +56,6 @@ class Card:
     def _field(self, name: str) -> str:
         found = re.search(rf"^(?:- )?{name}: (\S+)", self.description, re.MULTILINE)
         return found[1] if found else ""
-
-
-def capability(architecture: str) -> int:
-    return int(re.sub(r"\D", "", architecture) or 0)
-
-
-def ptx_level(architecture: str) -> int:
-    """What a CUDA architecture is compiled for. IREE knows none past 89, and we need none."""
-    return TENSOR_CORES if capability(architecture) >= TENSOR_CORES else 60
 
 
 def listed(family: str) -> list[Card]:
@@ -112,5 +104,5 @@ def choose(target: str, asked: str | None) -> Card:
         )
     fitting = [card for card in named if card.runs(architecture)]
     if not fitting:
-        raise SharkrunError(f"{named[0]} is a {named[0].architecture}: use a card that it is for")
+        raise SharkrunError(f"{named[0]} is a {named[0].architecture}: use a card that fits")
     return min(fitting, key=lambda card: (card.shares_host_memory, "llvmpipe" in card.name))

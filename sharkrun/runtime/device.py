@@ -42,7 +42,7 @@ class DeviceArray:
 class Device:
     def __init__(self, uri: str, threads: int | None = None) -> None:
         driver = uri.partition(":")[0]
-        self.uri, self.is_cpu = uri, driver in CPU_DRIVERS
+        self.is_cpu = driver in CPU_DRIVERS
         iree.flags.parse_flags(
             f"--task_worker_local_memory={WORKER_MEMORY}",
             f"--task_topology_group_count={threads or min(host.num_cores(), MAX_THREADS)}",

@@ -32,7 +32,7 @@ def check_once(bundle: Bundle, device: Device, model: Model, identity: str) -> N
     error = max(errors(manifest.known_answer, model, cache, range(num_pages)))
     if error > TOLERANCE:
         raise SharkrunError(
-            f"{bundle.path} gives wrong answers on {device.uri}: its known-answer test is off by "
+            f"{bundle.path} gives wrong answers on this device: its known-answer test is off by "
             f"{error:.0%} of the logits' spread. Check the files with `sharkrun inspect --verify`; "
             "if they are whole, update the driver, or export for another --target"
         )

@@ -13,7 +13,7 @@ import torch
 from sharkrun.export.compile import compile_module
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.program import EntryPoint
-from sharkrun.export.targets import parse_target, runnable_instruction_sets
+from sharkrun.export.target_names import parse_target, runnable_instruction_sets
 from sharkrun.export.trace import trace
 from sharkrun.runtime.device import Device
 from tests.export.kernel_checks import ELEMENTS, Kernels, cases_for, on_device, raw, tensors

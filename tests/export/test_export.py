@@ -21,7 +21,7 @@ from sharkrun.export.models import build_model
 from sharkrun.export.options import ExportOptions, read_recipe
 from sharkrun.export.packing import Matrix
 from sharkrun.export.pipeline import export
-from sharkrun.export.targets import parse_target
+from sharkrun.export.target_names import parse_target
 from sharkrun.export.trace import trace
 from sharkrun.runtime.bundle import Bundle
 from tests.support import (
@@ -52,19 +52,16 @@ def refusal(folder, **options):
     return str(caught.value)
 
 
-def traced(target, weights="q8"):
-    model = build_model(CONFIG, Build(weights, "f16", 16, 400, 2 if target.isa else 1))
+def traced(target, weights="q8", config=CONFIG):
+    model = build_model(config, Build(target, weights, "f16", 16, 400))
     return trace(model, program.entry_points(model), target, "tiny")
 
 
-@pytest.mark.parametrize("name", ["cpu", "cuda", "hip", "hip:gfx1100", "vulkan"])
-def test_every_target_compiles_to_six_dispatches_a_layer_and_no_copy(name):
-    target = parse_target(name)
-    source = traced(target)
-    stream = compile_module(source, target, ["--compile-to=stream"]).decode()
+def test_a_cpu_takes_six_dispatches_a_layer_and_no_copy():
+    target = parse_target("cpu")
+    stream = compile_module(traced(target), target, ["--compile-to=stream"]).decode()
     assert stream.count("stream.cmd.dispatch") == 2 * (6 * TINY["num_hidden_layers"] + 4)
     assert "stream.cmd.copy" not in stream
-    assert b"prefill" in compile_module(source, target)
 
 
 @pytest.mark.parametrize(
@@ -85,12 +82,16 @@ def test_each_instruction_set_uses_its_own_multiply(name, instruction, tmp_path)
 
 
 @pytest.mark.parametrize("gated", [False, True])
-@pytest.mark.parametrize(("kind", "error"), [("f32", 0), ("bf16", 0), ("f16", 0), ("q8", 0.004)])
-def test_packing_round_trips(kind, error, gated):
+@pytest.mark.parametrize(
+    ("kind", "error"), [("f32", 0), ("bf16", 0), ("f16", 0), ("q8", 0.004), ("q4", 0.2)]
+)
+def test_packing_round_trips_in_either_order(kind, error, gated):
     torch.manual_seed(0)
     weight = torch.randint(-128, 129, (1043 * (1 + gated), 45)) / 128
-    matrix = Matrix(1043, 45, kind, gated)
-    assert (matrix.unpack(matrix.pack(weight)) - weight).abs().max() <= error
+    cpu, gpu = (Matrix(1043, 45, kind, gated, order) for order in ("cpu", "gpu"))
+    for matrix, other in ((cpu, gpu), (gpu, cpu)):
+        assert (matrix.multiply(torch.eye(45), matrix.pack(weight)).T - weight).abs().max() <= error
+        assert torch.equal(matrix.reorder(other.pack(weight), other.order), matrix.pack(weight))
 
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -187,12 +188,6 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(checkpoint):
 def test_weights_too_large_for_q8_are_refused():
     with pytest.raises(SharkrunError, match="too large for q8"):
         Matrix(1, 1, "q8").pack(torch.tensor([[1e8]]))
-
-
-def test_an_unknown_architecture_of_gpu_is_one_line(checkpoint):
-    assert re.fullmatch(
-        "IREE cannot compile for cuda:sm_1: .*", refusal(checkpoint, target="cuda:sm_1")
-    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

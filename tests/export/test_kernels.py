@@ -3,14 +3,16 @@ import re
 import pytest
 import torch
 
-from sharkrun.export.targets import EMULATIONS, parse_target, runnable_instruction_sets
+from sharkrun.export.target_names import parse_target, runnable_instruction_sets
+from sharkrun.export.targets import EMULATIONS
 from sharkrun.runtime.signature import MAX_TOP
 from tests.export.kernel_cases import cases, i32, pick
 from tests.export.kernel_checks import checks, split_picked, tensors
 from tests.export.kernel_harness import kernels
 
 NATIVE = f"cpu:{runnable_instruction_sets()[0]}"
-TARGETS = ["cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cpu:neon", "cpu:portable", "vulkan"]
+VULKAN = "vulkan:generic"
+TARGETS = ["cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cpu:neon", "cpu:portable", VULKAN]
 TARGETS += [f"vulkan:{name}" for name in EMULATIONS]
 CASES = cases("cpu")
 
@@ -40,7 +42,7 @@ def test_instruction_sets_with_fma_agree_bit_for_bit(target, name):
     ("target", "name"),
     [
         (target, name)
-        for target, order in ((NATIVE, "cpu"), ("vulkan", "gpu"))
+        for target, order in ((NATIVE, "cpu"), (VULKAN, "gpu"))
         for name in named("take|embed_q8|select|attend|store", order)
     ],
 )
@@ -58,7 +60,7 @@ def test_wild_indices_stay_in_bounds(target, name):
         assert [each.shape for each in got] == [each.shape for each in like]
 
 
-@pytest.mark.parametrize("target", [NATIVE, "vulkan"])
+@pytest.mark.parametrize("target", [NATIVE, VULKAN])
 def test_nan_logits_still_give_tokens_of_the_vocabulary(target):
     logits, *rest = arguments = CASES["select_small"].calls[0]
     like = kernels(target).expected("select_small", arguments)

@@ -1,13 +1,18 @@
 import numpy as np
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+from sharkrun import SharkrunError
 from sharkrun.runtime import host, pool
 from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.card_memory import Room
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.runner import LocalRunner
 from sharkrun.runtime.selection import Selection
-from sharkrun.scheduling import Earlier, LlmTask, LlmTaskInput
+from sharkrun.runtime.tiers import independent_batches
+from sharkrun.scheduling import Earlier, LlmTask, LlmTaskInput, Location, Transfer
 from tests.support import exported, random_prompts, tiny_bundle
 
 PAGES = tuple(range(19, 0, -1))
@@ -28,7 +33,7 @@ def test_prefill_and_decode_agree_bit_for_bit_even_in_a_pool_of_nan(options):
     runner, (buffer,) = LocalRunner(bundle, EngineOptions(pages=20)), bundle.manifest.cache
     dtype = np.float32 if bundle.manifest.kv == "f32" else np.float16
     poison = np.full((20, buffer.page_elements), np.nan, dtype)
-    runner._tiers.device.buffers = [runner._device.upload(poison, bundle.manifest.kv)]
+    runner._tiers.device.buffers = [runner._tiers.device.device.upload(poison, bundle.manifest.kv)]
     stepped = np.concatenate([logits(runner, at, at + 1) for at in range(260)])
     assert np.array_equal(stepped, whole)
 
@@ -66,10 +71,52 @@ def test_untouched_pages_cost_no_memory():
 def test_the_pool_is_a_share_of_free_memory_and_capped_by_default():
     manifest = Bundle(tiny_bundle()).manifest
     size, weights = pool.page_bytes(manifest), manifest.files[".irpa"].size
-    assert pool.count_pages(manifest, None, None, weights + 100 * size) == 80
-    assert pool.count_pages(manifest, None, 0.25, weights + 100 * size) == 25
-    assert pool.count_pages(manifest, None, None, 1 << 40) == (4 << 30) // size
-    assert pool.count_pages(manifest, None, 0.5, weights + (1 << 40)) == (1 << 39) // size
+
+    def count(fraction, free):
+        return pool.count_pages(manifest, EngineOptions(memory_fraction=fraction), Room(free))
+
+    assert count(None, weights + 100 * size) == 80
+    assert count(0.25, weights + 100 * size) == 25
+    assert count(None, 1 << 40) == (4 << 30) // size
+    assert count(0.5, weights + (1 << 40)) == (1 << 39) // size
+
+
+def test_a_cards_pool_leaves_room_for_logits_and_fits_its_buffers():
+    manifest = Bundle(tiny_bundle()).manifest
+    size, weights = pool.page_bytes(manifest), manifest.files[".irpa"].size
+    logits, card = 8 * 2048 * manifest.vocab_size, Room(80 << 30, is_host=False)
+    assert pool.token_budget(manifest, None, card) == 2048
+    assert (
+        pool.count_pages(manifest, EngineOptions(), card)
+        == (card.free - weights - logits) * 0.8 // size
+    )
+    assert (
+        pool.count_pages(manifest, EngineOptions(), card._replace(max_buffer=2**27))
+        == 2**27 // size
+    )
+    with pytest.raises(SharkrunError, match="smaller --weights"):
+        pool.count_pages(manifest, EngineOptions(), card._replace(free=weights - 1))
+    with pytest.raises(SharkrunError, match="--token-budget of 10 at most"):
+        pool.token_budget(manifest, 11, card._replace(max_buffer=40 * manifest.vocab_size))
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), max_size=20))
+@settings(derandomize=True, database=None)
+def test_batches_of_transfers_have_the_effect_of_their_order(pairs):
+    transfers = [Transfer(Location("device", a), Location("device", b)) for a, b in pairs]
+    in_order, batched = list(range(6)), list(range(6))
+    for source, destination in transfers:
+        in_order[destination.page] = in_order[source.page]
+    for batch in independent_batches(transfers):
+        for source, destination in reversed(batch):
+            batched[destination.page] = batched[source.page]
+    assert batched == in_order
+
+
+def test_evicting_and_refilling_many_pages_takes_two_batches():
+    moves = [(("device", n), ("host", n), ("host", n + 9), ("device", n)) for n in range(9)]
+    transfers = [Transfer(*(Location(*at) for at in m[i : i + 2])) for m in moves for i in (0, 2)]
+    assert [len(batch) for batch in independent_batches(transfers)] == [9, 9]
 
 
 @pytest.mark.parametrize(
