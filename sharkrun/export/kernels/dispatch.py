@@ -47,6 +47,7 @@ class Kernel(Builder):
         self._results: list[_Tensor] = []
         self._dims: dict[Value, tuple[_Tensor, int]] = {}
         self.subgroup_size = 0  # Declared to the compiler, if the kernel relies on it.
+        self.attributes: list[str] = []
         self._sizes: list[str] = []  # Arithmetic for the shapes of results.
         self._prologue: list[str] = []
         self._views: dict[tuple[str, Type], Buffer] = {}
@@ -151,7 +152,7 @@ stream.executable.export public @{self.name}_kernel
 }}
 builtin.module {{
 func.func @{self.name}_kernel({_join(list(parameters))})
-    attributes {{translation_info = {pipeline}}} {{
+    attributes {{{_join([f"translation_info = {pipeline}", *self.attributes])}}} {{
 {prologue}
 {self.text()}
 return

@@ -127,6 +127,9 @@ class MatrixUnit:
         """Rounds f32 values to operands."""
         if self.kind == "f32":
             return [each.view(I32) for each in numbers]
+        if self.team.has_f16:
+            pairs = (vector(numbers[at : at + 2]) for at in range(0, len(numbers), 2))
+            return [self.team.narrow(pair, self.kind).view(I32).lane(0) for pair in pairs]
         return join_halves([self.team.narrow(each, self.kind) for each in numbers])
 
     def operands(self, words: Words, stored: str) -> Words:

@@ -160,24 +160,29 @@ class _Block:
                 self._stash(unit, panel, (step + 1) % 2, fetched)
             _add(totals, sums)
 
-        for fragment, at in enumerate(tops):
+        # A loop keeps the code small. Registers cannot be indexed, so they take turns at the front.
+        with kernel.loop(0, self.wave_height, slices.instruction.columns) as at:
             for register, (column, row) in enumerate(unit.places):
-                both = [totals[tile, fragment][register] for tile in (0, 1)]
-                _finish(team, job, top + at + row, pair, column, both)
+                both = [totals[tile, 0][register] for tile in (0, 1)]
+                _finish(team, job, top + own_top + at + row, pair, column, both)
+            for (tile, fragment), registers in totals.items():
+                for register, following in zip(registers, totals.get((tile, fragment + 1), ()), strict=False):
+                    register.set(following)
 
     def _quads(self, team: GpuTeam) -> list[tuple[Value, Value]]:
         """The rows and words of a step that this thread copies."""
         per_row = self.slices.step_words // 4
-        count = self.height * per_row
-        items = ((team.lane + first) % count for first in range(0, count, THREADS))
-        return [(item // per_row, item % per_row * 4) for item in items]
+        at_once = min(THREADS // per_row, self.height)
+        row, word = team.lane // per_row % at_once, team.lane % per_row * 4
+        return [(row + first, word) for first in range(0, self.height, at_once)]
 
     def _fetch(self, team: GpuTeam, job: Projection, top: Value, step: Value) -> list[Words]:
-        def start(row: Value, word: Value) -> Value:
-            row = (top + row).min(job.x.size(0) - 1).to(INDEX)
-            return row * job.x.fixed(1) + (step * self.slices.step_words + word).to(INDEX)
-
-        return [team.load_run(job.x, start(*quad), 4, 4) for quad in self._quads(team)]
+        quads, last = team.kernel.view(job.x, I32 * 4), job.x.size(0) - 1
+        starts = (
+            (top + row).min(last) * job.x.fixed(1) + (step * self.slices.step_words + word)
+            for row, word in self._quads(team)
+        )
+        return [quads[start // 4].elements() for start in starts]
 
     def _stash(self, unit: MatrixUnit, panel: Panel, half: Value, fetched: list[Words]) -> None:
         for (row, word), words in zip(self._quads(unit.team), fetched, strict=True):

@@ -20,6 +20,9 @@ class GpuTeam(Team):
     def __init__(self, name: str, target: Target, threads: int) -> None:
         super().__init__(Kernel(name, threads))
         self.target, self.width, self.has_f16 = target, threads, not target.is_spirv
+        if target.family == "cuda":
+            # Or ptxas saves registers, for an occupancy that we lack, by putting loads off.
+            self.kernel.attributes.append(f"nvvm.minctasm = {max(256 // threads, 1)} : i32")
         self._exchange: dict[Type, tuple[Buffer, Buffer]] = {}
 
     def grid(self, *counts: Size) -> list[Value]:

@@ -61,14 +61,15 @@ class Weights:
 
     def _load(self, shard: Buffer, tile: Value, column: Value, run: Value) -> list[Value]:
         matrix, count = self.matrix, RUN * self.bits // 32
-        base, first, lanes = tile.to(INDEX) * matrix.tile_words, run * count, min(count, 4)
-        start = base + (first // 4 * (4 * TILE) + column * 4 + first % 4).to(INDEX)
-        starts = (start + word * TILE for word in range(0, count, lanes))
-        words = [each for at in starts for each in self.team.load_run(shard, at, lanes, lanes)]
+        first, lanes = run * count, min(count, 4)
+        wide = self.team.kernel.view(shard, I32 * lanes)
+        within = first // 4 * (4 * TILE) + column * 4 + first % 4
+        start = (tile * (matrix.tile_words // lanes) + within // lanes).to(INDEX)
+        words = [each for at in range(count // lanes) for each in wide[start + at * TILE].elements()]
         if matrix.is_quantised:
             block = run // (BLOCK // RUN) - matrix.num_blocks
             at = matrix.tile_words + block * SCALE_WORDS + column % SCALE_WORDS
-            words.append(shard[base + at.to(INDEX)] >> column // SCALE_WORDS * 16)
+            words.append(shard[tile.to(INDEX) * matrix.tile_words + at.to(INDEX)] >> column // SCALE_WORDS * 16)
         return words
 
 
