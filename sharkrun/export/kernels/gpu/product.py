@@ -166,7 +166,9 @@ class _Block:
                 both = [totals[tile, 0][register] for tile in (0, 1)]
                 _finish(team, job, top + own_top + at + row, pair, column, both)
             for (tile, fragment), registers in totals.items():
-                for register, following in zip(registers, totals.get((tile, fragment + 1), ()), strict=False):
+                for register, following in zip(
+                    registers, totals.get((tile, fragment + 1), ()), strict=False
+                ):
                     register.set(following)
 
     def _quads(self, team: GpuTeam) -> list[tuple[Value, Value]]:

@@ -65,11 +65,16 @@ class Weights:
         wide = self.team.kernel.view(shard, I32 * lanes)
         within = first // 4 * (4 * TILE) + column * 4 + first % 4
         start = (tile * (matrix.tile_words // lanes) + within // lanes).to(INDEX)
-        words = [each for at in range(count // lanes) for each in wide[start + at * TILE].elements()]
+        words = [
+            each for at in range(count // lanes) for each in wide[start + at * TILE].elements()
+        ]
         if matrix.is_quantised:
             block = run // (BLOCK // RUN) - matrix.num_blocks
             at = matrix.tile_words + block * SCALE_WORDS + column % SCALE_WORDS
-            words.append(shard[tile.to(INDEX) * matrix.tile_words + at.to(INDEX)] >> column // SCALE_WORDS * 16)
+            words.append(
+                shard[tile.to(INDEX) * matrix.tile_words + at.to(INDEX)]
+                >> column // SCALE_WORDS * 16
+            )
         return words
 
 
