@@ -4,6 +4,7 @@ Both ways cut the inputs into the same slices, sum each slice from zero with the
 and add the slices in order, so a row gets the same bits from either.
 """
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -165,11 +166,11 @@ class _Block:
             for register, (column, row) in enumerate(unit.places):
                 both = [totals[tile, 0][register] for tile in (0, 1)]
                 _finish(team, job, top + own_top + at + row, pair, column, both)
-            for (tile, fragment), registers in totals.items():
-                for register, following in zip(
-                    registers, totals.get((tile, fragment + 1), ()), strict=False
+            for tile, fragment in itertools.product((0, 1), range(1, self.num_fragments)):
+                for ahead_of, total in zip(
+                    totals[tile, fragment - 1], totals[tile, fragment], strict=True
                 ):
-                    register.set(following)
+                    ahead_of.set(total)
 
     def _quads(self, team: GpuTeam) -> list[tuple[Value, Value]]:
         """The rows and words of a step that this thread copies."""
