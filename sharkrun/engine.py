@@ -23,6 +23,7 @@ from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.runner import LocalRunner
 from sharkrun.scheduling import LlmRequest, Scheduler
 from sharkrun.scoring import Scoring
+from sharkrun.speculation import load_drafter
 from sharkrun.stream import Stream
 from sharkrun.text.tokenizer import Tokenizer
 from sharkrun.timeline import Timeline
@@ -55,11 +56,12 @@ class Engine:
                 host_pages=runner.num_host_pages,
                 disk=options.disk_cache is not None,
             )
+            drafter = load_drafter(options, manifest, runner.num_pages)
             timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
         self._token_budget = runner.token_budget
         overlap = True if options.overlap is None and not runner.is_cpu else options.overlap
-        self._loop = Loop(runner, self._scheduler, overlap, timeline)
+        self._loop = Loop(runner, self._scheduler, overlap, timeline, drafter)
         atexit.register(self.close)
 
     @classmethod

@@ -1,10 +1,11 @@
 """One request inside the engine: how its tokens are selected, and how they become deltas."""
 
+import copy
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from sharkrun.errors import SharkrunError
 from sharkrun.requests import Delta, Sampling
@@ -31,6 +32,12 @@ class _Penalties:
     def add(self, token: int) -> None:
         self._counts[token] += 1
         self._update(token)
+
+    def after(self, token: int) -> "_Penalties":
+        other = copy.copy(self)
+        other._counts, other.edits = self._counts.copy(), self.edits.copy()
+        other.add(token)
+        return other
 
     def _update(self, token: int) -> None:
         sampling, count = self._sampling, self._counts[token]
@@ -76,15 +83,21 @@ class Generation:
         return not self._open
 
     def selections(self, row: LlmTaskInput) -> list[Selection]:
-        key = draw_key(self._seed, row.choice, row.start_position + len(row.tokens))
-        edits = self._open[row.choice][1].edits
-        return [Selection(**self._filters, key=key, num_top=self._logprobs or 0, edits=edits)]
+        """Each position after a draft token is selected as if that token had been drawn."""
+        stop, penalties, made = row.start_position + len(row.tokens), self._open[row.choice][1], []
+        for back in reversed(range(row.num_logits)):
+            key, num_top = draw_key(self._seed, row.choice, stop - back), self._logprobs or 0
+            made.append(Selection(**self._filters, key=key, num_top=num_top, edits=penalties.edits))
+            if back and self.needs_tokens:
+                penalties = penalties.after(cast(int, row.tokens[-back]))
+        return made
 
     def accept(self, events: Sequence[Event], outcome: Outcome) -> list[int]:
         """Delivers a step's tokens, and gives the choices that have finished."""
         self.stream._cached_tokens = events[0].cached_tokens
         for event in events:
-            self.stream._push(self.advance(event, outcome.selected[event.pick]))
+            if event.choice in self._open:  # A stop string can end it in the middle of a draft.
+                self.stream._push(self.advance(event, outcome.selected[event.pick]))
         return [event.choice for event in events if event.choice not in self._open]
 
     def advance(self, event: Event, selected: Selected) -> Delta:

@@ -17,10 +17,11 @@ from operator import attrgetter
 from sharkrun.errors import SharkrunError
 from sharkrun.generation import Generation
 from sharkrun.runtime.runner import LocalRunner
-from sharkrun.runtime.selection import Outcome
+from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.runtime.worker import Worker
-from sharkrun.scheduling import LlmTask, Load, Scheduler
+from sharkrun.scheduling import LlmTask, LlmTaskInput, Load, Scheduler
 from sharkrun.scoring import Scoring
+from sharkrun.speculation import Drafter
 from sharkrun.timeline import Timeline
 
 Job = Generation | Scoring
@@ -33,8 +34,10 @@ class Loop:
         scheduler: Scheduler,
         overlap: bool | None,
         timeline: Timeline | None,
+        drafter: Drafter | None,
     ) -> None:
-        self._runner, self._scheduler, self._timeline = runner, scheduler, timeline
+        self._drafter = drafter
+        self.runner, self._scheduler, self._timeline = runner, scheduler, timeline
         self._overlap, self._stepper = overlap, Worker("sharkrun-step")
         self._jobs: dict[Hashable, Job] = {}
         self._in_flight: deque[tuple[LlmTask, Callable[[], Outcome]]] = deque()
@@ -93,15 +96,20 @@ class Loop:
             self._stop(SharkrunError("the engine has crashed"))
             self._end_all()
             self._stepper.close()
-            self._runner.close()
+            self.runner.close()
             self._in_flight.clear()
-            del self._runner
+            del self.runner
+            self._drafter = None
 
     def _step(self) -> bool:
         """Plans a task, or commits one, or both. False if there is nothing to do but wait."""
         task = LlmTask()
-        if self._may_overlap or not self._in_flight:
-            task = self._scheduler.plan(time.monotonic())
+        drafter, scheduler = self._drafter, self._scheduler
+        if not self._in_flight:
+            drafts = drafter and drafter.draft(*scheduler.decoding(), self._select)
+            task = scheduler.plan(time.monotonic(), drafts)
+        elif self._may_overlap and not (drafter and drafter.is_hopeful(*scheduler.decoding())):
+            task = scheduler.plan(time.monotonic())
         if task:
             self._launch(task)
         num_left_running = 1 if task and self._may_overlap else 0
@@ -110,11 +118,14 @@ class Loop:
             return True
         return bool(task)
 
+    def _select(self, row: LlmTaskInput) -> list[Selection]:
+        return self._jobs[row.task_id].selections(row)
+
     def _launch(self, task: LlmTask) -> None:
         wanting = [(self._jobs[row.task_id], row) for row in task.rows if row.num_logits]
         selections = [each for job, row in wanting for each in job.selections(row)]
         wants_logits = any(job.wants_logits for job, _ in wanting)
-        run = self._runner.prepare(task, selections, wants_logits, self._loaded)
+        run = self.runner.prepare(task, selections, wants_logits, self._loaded)
         # Unless told, a CPU overlaps only a lone decode: the one case that measures faster.
         is_lone = len(task.rows) == 1 and task.entry_point == "decode"
         is_wanted = is_lone if self._overlap is None else self._overlap
@@ -162,6 +173,8 @@ class Loop:
             job.end(error)
             if self._timeline:
                 self._timeline.end(task_id)
+        if self._drafter:
+            self._drafter.forget(task_id)
         self._scheduler.cancel(task_id)
 
     def _end_all(self) -> None:

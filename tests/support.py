@@ -1,7 +1,9 @@
 """What several test folders share."""
 
 import dataclasses
+import fcntl
 import functools
+import hashlib
 import json
 import os
 import random
@@ -38,7 +40,6 @@ def vulkan_device():
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SCRATCH = tempfile.TemporaryDirectory(prefix="sharkrun-tests-")
-os.environ["SHARKRUN_CACHE"] = _SCRATCH.name
 TINY = {
     "vocab_size": 301,
     "hidden_size": 72,
@@ -87,14 +88,25 @@ def tiny_checkpoint():
     return folder, save_tiny(folder)
 
 
-@functools.cache
-def exported(model=None, **options):
-    """Shared between tests, so copy it before changing it."""
-    from sharkrun.export.pipeline import export
-
-    vmfb = scratch() / "model.vmfb"
-    export(ExportOptions(model or str(tiny_checkpoint()[0]), **options), vmfb)
+def shared(key, make):
+    """A VMFB that `make` writes once for all the tests' processes. Copy it before changing it."""
+    root = Path(os.environ.get("SHARKRUN_TESTS_SHARED", _SCRATCH.name))
+    vmfb = root / hashlib.sha256(repr(key).encode()).hexdigest()[:16] / "model.vmfb"
+    with vmfb.parent.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not vmfb.exists():
+            vmfb.parent.mkdir(exist_ok=True)
+            make(vmfb)
     return vmfb
+
+
+def exported(model=None, target="cpu", **options):
+    def make(vmfb):
+        from sharkrun.export.pipeline import export
+
+        export(ExportOptions(model or str(tiny_checkpoint()[0]), target, **options), vmfb)
+
+    return shared((model, ExportOptions(target=target, **options)), make)
 
 
 def tiny_bundle():

@@ -17,6 +17,7 @@ import torch
 from scripts.gpu_check import shapes
 from scripts.gpu_check.timing import Loaded
 from sharkrun import Engine, Sampling, SharkrunError
+from sharkrun.bench.timing import measure_limits
 from sharkrun.export.assemble import Origin, assemble
 from sharkrun.export.options import DEFAULTS
 from sharkrun.export.target_names import parse_target
@@ -70,7 +71,8 @@ class Check:
 
     def model(self, shape: shapes.Shape) -> None:
         loaded = Loaded(shape, self.target, Device(self.card.uri), self._vmfb(shape.name))
-        error, (bandwidth, rate) = loaded.error(), loaded.limits()
+        bandwidth, products = measure_limits(loaded.device, loaded.module, shape.hidden << 19)
+        error, rate = loaded.error(), 2 * products
         print(
             f"\n{shape.name}: logits off by {error:.2%} of their spread. Measured limits: "
             f"{bandwidth / 1e9:,.1f} GB/s, {rate / 1e12:.3g} TFLOP/s\n\n"

@@ -1,16 +1,15 @@
 """Entry points that run one kernel in every layer, and so time it on uncached weights."""
 
-from collections.abc import Callable
 from functools import partial
 
 from torch import Tensor
 
 from scripts.gpu_check.shapes import Shape
-from sharkrun.export import ops, probes
+from sharkrun.export import ops
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.layers import Projection, Step
 from sharkrun.export.models.llama import Llama
-from sharkrun.export.program import EntryPoint, entry_points
+from sharkrun.export.program import EntryPoint, alone, entry_points
 from sharkrun.runtime.signature import ENTRY_POINTS
 
 PROJECTIONS = ("qkv", "out", "gate_up", "down", "head")
@@ -20,16 +19,9 @@ def projections(model: Llama, name: str) -> list[Projection]:
     return [model.head] if name == "head" else [getattr(layer, name) for layer in model.layers]
 
 
-def multiply(shape: Shape) -> probes.Multiply:
-    return probes.Multiply("bf16", shape.hidden // 8)
-
-
 def all_entry_points(shape: Shape, model: Llama) -> dict[str, EntryPoint]:
-    def rows(*widths: int, element: str = "f32") -> list[TensorType]:
-        return [TensorType((None, *widths), element)]
-
-    def plain(op: Callable[..., Tensor], inputs: list[TensorType]) -> EntryPoint:
-        return EntryPoint(lambda _, tensors: op(*tensors), inputs, "decode")
+    def rows(width: int) -> list[TensorType]:
+        return [TensorType((None, width), "f32")]
 
     entries = entry_points(model)
     _, _, table, picks, edits, masks, *cache = entries["decode"].inputs
@@ -39,11 +31,7 @@ def all_entry_points(shape: Shape, model: Llama) -> dict[str, EntryPoint]:
             entries[f"{name}_{tuned_as}"] = EntryPoint(partial(_project, name), inputs, tuned_as)
         inputs = [*rows(projections(model, "qkv")[0].op.matrix.outputs), table, *cache]
         entries[f"attention_{tuned_as}"] = EntryPoint(partial(_attend, tuned_as), inputs, tuned_as)
-    return entries | {
-        "select": plain(ops.Select(), [*rows(shape.vocab), picks, edits, masks]),
-        "read": plain(probes.Read(), rows(probes.READ_WORDS, element="i32")),
-        "multiply": plain(multiply(shape), rows()),
-    }
+    return entries | {"select": alone(ops.Select(), [*rows(shape.vocab), picks, edits, masks])}
 
 
 def _project(name: str, model: Llama, tensors: list[Tensor]) -> tuple[Tensor, ...]:

@@ -14,13 +14,14 @@ import torch
 from scripts.gpu_check import pieces
 from scripts.gpu_check.baseline import Baseline
 from scripts.gpu_check.shapes import PAGE_SIZE, Shape, random_tensor
-from sharkrun.export import layers, probes
+from sharkrun.export import layers
 from sharkrun.export.known_answer import known_answer
 from sharkrun.export.targets import Target
 from sharkrun.runtime import known_answer as known
 from sharkrun.runtime.device import Device, DeviceArray, Module
 from sharkrun.runtime.model import Model
 from sharkrun.runtime.selection import Selection
+from sharkrun.runtime.signature import READ_WORDS
 from sharkrun.scheduling import LlmTask, LlmTaskInput
 
 _SECONDS, _MAX_RUNS = 0.5, 30
@@ -79,16 +80,6 @@ class Loaded:
         answer = known_answer(self.eager, self.shape.prompt)
         return max(known.errors(answer, self.model, self.cache, range(2)))
 
-    def limits(self) -> tuple[float, float]:
-        """Bytes read and operations done in a second, by kernels that do nothing else."""
-        rows, op = 2 * self.shape.hidden, pieces.multiply(self.shape)
-        words = self.device.upload(np.ones((rows, probes.READ_WORDS), np.int32))
-        numbers = self._random(rows)
-        return (
-            4 * rows * probes.READ_WORDS / self._net("read", [words]),
-            2 * rows * op.rounds * probes.PRODUCTS_IN_A_ROUND / self._net("multiply", [numbers]),
-        )
-
     def timings(self) -> Iterator[Timing]:
         shape, baseline = self.shape, Baseline(self.shape, self.torch_device)
         works = [(batch, shape.depth, 1) for batch in shape.batches] + [(1, 0, shape.prompt)]
@@ -136,7 +127,7 @@ class Loaded:
 
     def _net(self, name: str, arguments: Sequence[DeviceArray]) -> float:
         """Less the cost of a call, which is taken to be that of reading one row, or half."""
-        row = self.device.allocate((1, probes.READ_WORDS), "i32")
+        row = self.device.allocate((1, READ_WORDS), "i32")
         whole, empty = (
             seconds(partial(self.module.call, *each, 0))
             for each in ((name, arguments), ("read", [row]))

@@ -37,6 +37,7 @@ _ENGINE: Flags = {
     "host_pages": (int, "N", "pages of host memory, for swap and the prefix cache"),
     "disk_cache": (str, "DIR", "keep the prefix cache on disk too"),
     "disk_cache_gb": (float, "G", "its size (default: 10)"),
+    "speculate": (str, "ngram|DRAFT.vmfb", "guess tokens ahead, from the text or a small model"),
     "trace": (str, "FILE", "write a timeline that Perfetto opens"),
 }
 _SAMPLING: Flags = {
@@ -133,10 +134,13 @@ def bundle_path(arguments: argparse.Namespace) -> Path:
     return cached_bundle(options)
 
 
+def engine_options(arguments: argparse.Namespace) -> EngineOptions:
+    return EngineOptions(**_given(arguments, (each.name for each in fields(EngineOptions))))
+
+
 def load_engine(arguments: argparse.Namespace) -> Engine:
-    options = _given(arguments, (each.name for each in fields(EngineOptions)))
-    checked = EngineOptions(**options)  # Before a first export, which takes a while.
-    return Engine(Bundle(bundle_path(arguments)), checked)
+    options = engine_options(arguments)  # Before a first export, which takes a while.
+    return Engine(Bundle(bundle_path(arguments)), options)
 
 
 def sampling(arguments: argparse.Namespace) -> Sampling:

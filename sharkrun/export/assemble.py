@@ -121,6 +121,7 @@ def _describe(
         iree_version=bundle.IREE_VERSION,
         signature_version=signature.VERSION,
         entry_points=program.signatures(model),
+        workload=program.workload(model),
         known_answer=known,
         files={suffix: bundle.record(path) for suffix, path in paths.items() if path.exists()},
     )

@@ -80,6 +80,7 @@ class Projection(Weighted):
     def __init__(
         self,
         build: Build,
+        role: str,
         inputs: int,
         parts: dict[str, int],
         *,
@@ -90,9 +91,11 @@ class Projection(Weighted):
         """`norm` is an RMS norm's name and epsilon. `gate` is the first part's activation."""
         super().__init__()
         width = sum(parts.values())
+        # Four bits in the head cost more quality than anywhere else.
+        kind = "q8" if (build.weights, role) == ("q4", "head") else build.weights
         stored = build.target.order, build.target.max_buffer_bytes
-        matrix = Matrix(width // 2 if gate else width, inputs, build.weights, bool(gate), *stored)
-        self.op = ops.Project(matrix, norm[1] if norm else 0.0, gate or "silu")
+        matrix = Matrix(width // 2 if gate else width, inputs, kind, bool(gate), *stored)
+        self.op = ops.Project(matrix, norm[1] if norm else 0.0, gate or "silu", role)
         shapes = {f"{name}.weight": (outputs, inputs) for name, outputs in parts.items()}
         self.sources["weight"] = Source({**shapes}, matrix.pack, matrix)
         self._names = shard_names("weight", len(matrix.shards))

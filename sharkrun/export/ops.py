@@ -31,6 +31,10 @@ class Stage(ABC):
     # later written, so even an op that only reads the cache has to pass it on.
     passes_on: ClassVar[int | None] = None
 
+    @property
+    def label(self) -> str:
+        return type(self).__name__
+
     @abstractmethod
     def results(self, *arguments: Any) -> Shapes:
         """The shape and element type of each new tensor, from the arguments' shapes."""
@@ -80,6 +84,11 @@ class Project(Op):
     matrix: Matrix
     norm_epsilon: float = 0.0
     activation: str = "silu"  # Of the gate: silu or gelu_tanh.
+    role: str = "project"  # Names its kernels in a profile.
+
+    @property
+    def label(self) -> str:
+        return self.role
 
     def results(self, *arguments: Any) -> Shapes:
         return [((arguments[0].shape[0], self.matrix.outputs), "f32")]

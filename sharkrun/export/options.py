@@ -11,7 +11,7 @@ from sharkrun.errors import SharkrunError, require, require_integer, require_kno
 from sharkrun.export.target_names import parse_target
 from sharkrun.files import read_text
 
-WEIGHTS = ("native", "f32", "q8")
+WEIGHTS = ("native", "f32", "q8", "q4")
 KV = ("f16", "bf16", "f32")
 MAX_PAGE_SIZE = 1024
 MAX_CONTEXT = 2**24  # Past it, f32 cannot tell positions apart.

@@ -7,9 +7,7 @@ import torch
 from torch import Tensor
 
 from sharkrun.export.ops import Op, Shapes
-
-READ_WORDS = 1 << 16
-PRODUCTS_IN_A_ROUND = 1 << 18
+from sharkrun.runtime.signature import PRODUCTS_IN_A_ROUND
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class Read(Op):
 
 @dataclass(frozen=True)
 class Multiply(Op):
-    """Adds up many copies of each number's square, as weights of this kind are multiplied."""
+    """Adds up many squares of each small whole number, as weights of this kind are multiplied."""
 
     kind: str
     rounds: int

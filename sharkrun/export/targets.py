@@ -14,22 +14,32 @@ class InstructionSet:
     has_fma: bool = True
     has_f16: bool = True
     pair_dot: str = ""  # The intrinsic that multiplies pairs of i16 and adds each pair.
-    pair_dot_accumulates: bool = False
+    quad_dot: str = ""  # The one that multiplies unsigned by signed bytes, and adds two or four.
+    dots_accumulate: bool = False
 
 
-_AVX2 = InstructionSet("x86_64", ("avx2", "fma", "f16c"), 8, 16, pair_dot="llvm.x86.avx2.pmadd.wd")
+_AVX2 = InstructionSet(
+    "x86_64",
+    ("avx2", "fma", "f16c"),
+    8,
+    16,
+    pair_dot="llvm.x86.avx2.pmadd.wd",
+    quad_dot="llvm.x86.avx2.pmadd.ub.sw",
+)
 _AVX512 = InstructionSet(
     "x86_64",
     (*_AVX2.features, "avx512f", "avx512bw", "avx512dq", "avx512vl"),
     16,
     32,
     pair_dot="llvm.x86.avx512.pmaddw.d.512",
+    quad_dot="llvm.x86.avx512.pmaddubs.w.512",
 )
 _VNNI = replace(
     _AVX512,
     features=(*_AVX512.features, "avx512vnni"),
     pair_dot="llvm.x86.avx512.vpdpwssd.512",
-    pair_dot_accumulates=True,
+    quad_dot="llvm.x86.avx512.vpdpbusd.512",
+    dots_accumulate=True,
 )
 # The fastest first.
 INSTRUCTION_SETS = {

@@ -90,7 +90,7 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
     returns = "Tensor" if op.passes_on is None else "(Tensor, Tensor)"
 
     class Fused(CustomOp):  # type: ignore[misc]
-        signature = f"{type(op).__name__}_@UNIQUE@({', '.join(parameters)}) -> {returns}"
+        signature = f"{op.label}_@UNIQUE@({', '.join(parameters)}) -> {returns}"
 
         def select(self, selection: Any) -> None:
             tensors = iter([_declare(selection, i, kind) for i, kind in enumerate(given)])

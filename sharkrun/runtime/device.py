@@ -43,10 +43,7 @@ class Device:
     def __init__(self, uri: str, threads: int | None = None) -> None:
         driver = uri.partition(":")[0]
         self.is_cpu = driver in CPU_DRIVERS
-        iree.flags.parse_flags(
-            f"--task_worker_local_memory={WORKER_MEMORY}",
-            f"--task_topology_group_count={threads or min(host.num_cores(), MAX_THREADS)}",
-        )
+        iree.flags.parse_flags(*cpu_flags(threads))
         try:
             # A driver of its own, since a cached one keeps the threads that it was made with.
             made = iree._binding.create_hal_driver(driver)
@@ -84,6 +81,11 @@ class Device:
         usage = iree.BufferUsage.TRANSFER | iree.BufferUsage.MAPPING
         buffer = self.hal.allocator.allocate_buffer(_STAGING, usage, size)
         return DeviceArray(iree.HalBufferView(buffer, [size // 4], _ELEMENT_TYPES["i32"]), self)
+
+
+def cpu_flags(threads: int | None) -> list[str]:
+    count = threads or min(host.num_cores(), MAX_THREADS)
+    return [f"--task_worker_local_memory={WORKER_MEMORY}", f"--task_topology_group_count={count}"]
 
 
 def reason(error: Exception) -> str:

@@ -36,6 +36,12 @@ class CacheBuffer:
 
 
 @dataclass(frozen=True)
+class Work:
+    bytes: int
+    products: int
+
+
+@dataclass(frozen=True)
 class KnownAnswer:
     """Some columns of the logits after each of the last few tokens, by the torch definition."""
 
@@ -64,6 +70,7 @@ class Manifest:
     iree_version: str
     signature_version: int
     entry_points: dict[str, dict[str, list[str]]]
+    workload: dict[str, Work]  # What one token costs each kind of kernel.
     known_answer: KnownAnswer
     files: dict[str, FileRecord]  # By suffix.
 

@@ -1,5 +1,6 @@
 """A bundle's module on a device: tasks' rows go in, and selected tokens come out."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -22,14 +23,15 @@ class Packed(NamedTuple):
 
 class Model:
     def __init__(self, device: Device, module: Module, vocab_size: int) -> None:
-        self._module, self._vocab_size, self._is_cpu = module, vocab_size, device.is_cpu
+        self.device, self.module, self._vocab_size = device, module, vocab_size
+        self.seconds = 0.0  # Spent in the module.
         self._mover = Mover(device)
         self._picked = device.upload(np.zeros((1, PICKED_WIDTH), np.int32))
 
     def pack(self, task: LlmTask, selections: Sequence[Selection]) -> Packed:
         """May be called while a step runs. On a GPU, the number of tokens picks the entry point."""
         entry_point, rows = task.entry_point, task.rows
-        if not self._is_cpu:
+        if not self.device.is_cpu:
             is_few = sum(len(row.tokens) for row in rows) <= FEW_TOKENS
             entry_point, rows = ("decode", batch.singly(rows)) if is_few else ("prefill", rows)
         return Packed(entry_point, batch.pack(rows, selections, self._vocab_size), selections)
@@ -39,7 +41,9 @@ class Model:
     ) -> tuple[list[Selected], NDArray[np.float32] | None]:
         tokens, *rest = self._mover.upload(packed.arrays)
         arguments = [tokens, self._picked, *rest, *cache]
-        self._picked, logits = self._module.call(packed.entry_point, arguments, 2)
+        start = time.perf_counter()
+        self._picked, logits = self.module.call(packed.entry_point, arguments, 2)
+        self.seconds += time.perf_counter() - start
         picked = self._mover.download(self._picked, np.int32)
         selected = batch.unpack(picked, packed.selections, self._vocab_size)
         return selected, self._mover.download(logits, np.float32) if wants_logits else None

@@ -24,6 +24,7 @@ class EngineOptions:
     host_pages: int | None = None
     disk_cache: str | os.PathLike[str] | None = None
     disk_cache_gb: float = 10
+    speculate: str | os.PathLike[str] | None = None
     overlap: bool | None = None
     trace: str | os.PathLike[str] | None = None
 
@@ -43,7 +44,7 @@ class EngineOptions:
             self.device,
             "text: a card's number, or a URI",
         )
-        for name in ("disk_cache", "trace"):
+        for name in ("disk_cache", "trace", "speculate"):
             path = getattr(self, name)
             require(isinstance(path, str | os.PathLike | None) and path != "", name, path, "a path")
         require(isinstance(self.prefix_cache, bool), "prefix_cache", self.prefix_cache, "a bool")

@@ -40,8 +40,8 @@ class LocalRunner:
         with _explained(
             f"IREE cannot load {bundle.path}", f"rebuild it with `{bundle.rebuild_command}`"
         ):
-            self._model = Model(device, Module(device, vmfb, weights), manifest.vocab_size)
-            known_answer.check_once(bundle, device, self._model, identity)
+            self.model = Model(device, Module(device, vmfb, weights), manifest.vocab_size)
+            known_answer.check_once(bundle, device, self.model, identity)
         with _explained(f"cannot allocate {self.num_pages} pages", "lower --pages"):
             pages = DevicePages(device, manifest, self.num_pages)
         disk = None
@@ -65,7 +65,7 @@ class LocalRunner:
         There is a selection for each of the logits that the rows want. `loaded` is called from
         another thread as each load ends.
         """
-        packed = self._model.pack(task, selections) if task.rows else None
+        packed = self.model.pack(task, selections) if task.rows else None
 
         def run() -> Outcome:
             start, tiers = time.monotonic(), self._tiers
@@ -75,7 +75,7 @@ class LocalRunner:
                     assert tiers.disk
                     tiers.disk.start(load, loaded)
                 cache = tiers.device.buffers
-                results = self._model.run(packed, cache, wants_logits) if packed else ([], None)
+                results = self.model.run(packed, cache, wants_logits) if packed else ([], None)
             return Outcome(*results, start, time.monotonic() - start)
 
         return run

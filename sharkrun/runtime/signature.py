@@ -11,6 +11,9 @@ Both entry points take these i32 tensors, then the cache buffers. Float fields h
 
 They return `picked` [P, Picked], the f32 logits [P, V], then the same cache buffers.
 No dimension may be zero. Kernels clamp every index that they read from these tensors.
+
+Two more entry points measure the device. `read` adds up i32 [N, READ_WORDS], and `multiply` does
+PROBE_ROUNDS rounds of products for each of f32 [N].
 """
 
 from enum import IntEnum
@@ -21,6 +24,7 @@ PARAMETER_SCOPE = "model"
 MAX_TOP = 20
 MAX_TOKENS = 16384  # In one call. Vulkan promises only 65,535 workgroups along an axis.
 FEW_TOKENS = 16  # The most that a GPU's `decode` is tuned for. It takes any number.
+READ_WORDS, PRODUCTS_IN_A_ROUND, PROBE_ROUNDS = 1 << 16, 1 << 18, 64
 WORKER_MEMORY = 8 << 20  # Bytes of scratch that the runtime gives each CPU thread.
 
 

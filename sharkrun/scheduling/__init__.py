@@ -15,10 +15,12 @@ and the most senior always fits the pool. So it advances, and so in turn does ev
 
 from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
+from sharkrun.scheduling.drafts import Decoding, Prices
 from sharkrun.scheduling.policies import Deadline, DecodeFirst, Policy, PrefillFirst, Progress, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
 from sharkrun.scheduling.scheduler import Runner, Scheduler
 from sharkrun.scheduling.tasks import (
+    Drafts,
     Earlier,
     Event,
     LlmRequest,
@@ -36,6 +38,8 @@ __all__ = [
     "Deadline",
     "DecodeFirst",
     "DecodeScheduler",
+    "Decoding",
+    "Drafts",
     "Earlier",
     "Event",
     "LlmRequest",
@@ -45,6 +49,7 @@ __all__ = [
     "Location",
     "Policy",
     "PrefillFirst",
+    "Prices",
     "Progress",
     "Runner",
     "Scheduler",

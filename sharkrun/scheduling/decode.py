@@ -1,10 +1,11 @@
-"""Advances the sequences whose prompts are planned, by a token each step."""
+"""Advances the sequences whose prompts are planned, by a token and any draft each step."""
 
 import bisect
 from collections.abc import Callable
 
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.sequences import PATIENCE, Plan, Sequence
+from sharkrun.scheduling.tasks import Drafts
 
 
 class DecodeScheduler:
@@ -37,10 +38,25 @@ class DecodeScheduler:
                 ready.append(sequence)
         return ready
 
-    def fill(self, plan: Plan, ready: list[Sequence], budget: int) -> None:
+    def fill(self, plan: Plan, ready: list[Sequence], budget: int, drafts: Drafts) -> None:
+        spare = budget - len(ready)
         for sequence in ready[:budget]:
             plan.add(sequence, 1)
+            if drafts and (draft := self._fit(sequence, drafts, spare)):
+                plan.extend(sequence, draft)
+                spare -= len(draft)
         self._num_skips = self._num_skips + 1 if budget < len(ready) else 0
+
+    def _fit(self, sequence: Sequence, drafts: Drafts, spare: int) -> tuple[int, ...]:
+        """As much of its draft as it has use and room for. A draft never preempts."""
+        at, cache = sequence.planned, self._cache
+        if spare <= 0 or at != len(sequence.tokens) or at != sequence.computed + 1:
+            return ()
+        draft = drafts.get((sequence.request.task_id, sequence.choice), ())
+        stop = min(at + len(draft), at + spare, sequence.max_length - 1)
+        while len(sequence.pages) * cache.page_size < stop and cache.device.num_free:
+            cache.grow(sequence)
+        return tuple(draft[: min(stop, len(sequence.pages) * cache.page_size) - at])
 
     def _grow(self, sequence: Sequence) -> bool:
         """The most junior has nobody to take a page from, and waits with its work intact."""

@@ -10,13 +10,15 @@ from typing import Any, Protocol
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
+from sharkrun.scheduling.drafts import Decoding, Prices
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.policies import POLICIES, Policy, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
 from sharkrun.scheduling.sequences import Account, Group, Plan, Sequence
-from sharkrun.scheduling.tasks import Event, LlmRequest, LlmTask, Load, Stats
+from sharkrun.scheduling.tasks import Drafts, Event, LlmRequest, LlmTask, Load, Stats
 
 Results = Items[Items[int]]  # For each row, a token for each of the logits that it wanted.
+_FIRST_PRICES = Prices(1.0, 0.25)  # Until a step has been timed.
 
 
 class Runner(Protocol):
@@ -144,8 +146,19 @@ class Scheduler:
             for sequence in group.choices.values():
                 self._prefill.add(sequence)
 
-    def plan(self, now: float = 0.0) -> LlmTask:
-        """The next task. It may be asked for before earlier ones are committed."""
+    def decoding(self) -> tuple[list[Decoding], Prices]:
+        """Who could take a draft, and what drafts would cost under this load."""
+        running, costs = self._decode.running, self._step.costs
+        count, attended = len(running), sum(sequence.planned for sequence in running)
+        plain, doubled = (costs.seconds(n * count, n * attended) for n in (1, 2))
+        sequences = [Decoding(each.request.task_id, each.choice, each.tokens) for each in running]
+        return sequences, Prices(plain, doubled - plain) if plain else _FIRST_PRICES
+
+    def plan(self, now: float = 0.0, drafts: Drafts | None = None) -> LlmTask:
+        """The next task. It may be asked for before earlier ones are committed.
+
+        Drafts get the tokens and pages that are left over, for sequences with no row in flight.
+        """
         plan, budget, cache = Plan(self._num_tasks), self._token_budget, self._cache
         prefill, decode = self._prefill, self._decode
         self._step = Step(now, budget, (), (), self._step.costs)
@@ -161,7 +174,7 @@ class Scheduler:
             share = budget - len(ready)
         prompts = prefill.fill(plan, share, num_seats)
         num_prefill = plan.num_tokens
-        decode.fill(plan, ready, budget - num_prefill)
+        decode.fill(plan, ready, budget - num_prefill, drafts or {})
         for sequence in prompts:
             decode.add(sequence)
 
@@ -173,7 +186,8 @@ class Scheduler:
             self._num_tasks += 1
             self.stats.steps += bool(plan.rows)
             self.stats.prefill_tokens += num_prefill
-            self.stats.decode_tokens += plan.num_tokens - num_prefill
+            self.stats.decode_tokens += plan.num_tokens - num_prefill - plan.num_drafted
+            self.stats.drafted_tokens += plan.num_drafted
         return task
 
     def commit(self, task: LlmTask, results: Results, seconds: float = 0.0) -> list[Event]:
@@ -191,11 +205,15 @@ class Scheduler:
         events, pick, size = [], 0, self._cache.page_size
         for row, (sequence, epoch), tokens in zip(task.rows, plan.owners, results, strict=True):
             if sequence.epoch == epoch:
-                sequence.computed += len(row.tokens)
+                is_drafted = len(tokens) > 1 and not sequence.request.score
+                sequence.computed += 1 if is_drafted else len(row.tokens)
                 if sequence.computed // size > sequence.num_named or sequence.claims:
                     self._cache.publish(sequence)
-                for offset, token in enumerate(tokens):
-                    events.append(self._accept(sequence, token, pick + offset))
+                if is_drafted:
+                    events += self._verify(sequence, row.tokens[1:], tokens, pick)
+                else:
+                    for offset, token in enumerate(tokens):
+                        events.append(self._accept(sequence, token, pick + offset))
             pick += len(tokens)
         return events
 
@@ -214,6 +232,21 @@ class Scheduler:
 
     def _rank(self, sequence: Sequence, user_tokens: int) -> Any:
         return self._policy.rank(sequence, user_tokens, self._step)
+
+    def _verify(
+        self, sequence: Sequence, draft: Items[object], drawn: Items[int], pick: int
+    ) -> list[Event]:
+        """Each draft token that equals the draw before it makes the draw after it good."""
+        events = [self._accept(sequence, drawn[0], pick)]
+        for guess, token in zip(draft, drawn[1:], strict=True):
+            if events[-1].finish_reason or guess != events[-1].token:
+                break
+            sequence.computed += 1
+            self._cache.publish(sequence)
+            events.append(self._accept(sequence, token, pick + len(events)))
+        self.stats.accepted_tokens += len(events) - 1
+        sequence.planned = sequence.computed
+        return events
 
     def _accept(self, sequence: Sequence, token: int, pick: int) -> Event:
         request, reason = sequence.request, None

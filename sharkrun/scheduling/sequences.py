@@ -9,6 +9,7 @@ from typing import NamedTuple
 from sharkrun.scheduling.tasks import Earlier, LlmRequest, LlmTaskInput
 
 PATIENCE = 16  # How many turns in a row anything can be passed over, whatever the policy.
+NO_TASK = (-2, 0)
 
 
 class Tail(NamedTuple):
@@ -53,7 +54,7 @@ class Sequence:
     planned: int = 0
     computed: int = 0
     epoch: int = 0  # Goes up whenever it loses its pages, which voids the rows in flight.
-    latest: tuple[int, int] = (-1, 0)  # The task that makes its next token, and the pick there.
+    latest: tuple[int, int] = NO_TASK  # The task that makes its next token, and the pick there.
 
     pages: array[int] = field(default_factory=lambda: array("i"))  # Quicker to copy than a tuple.
     keys: list[bytes] = field(default_factory=list)  # Of its full pages, as far as worked out.
@@ -82,6 +83,7 @@ class Plan:
     owners: list[tuple[Sequence, int]] = field(default_factory=list)  # With their epochs.
     num_tokens: int = 0
     num_picks: int = 0
+    num_drafted: int = 0
     num_attended: int = 0  # The sum of every token's position.
 
     def add(self, sequence: Sequence, count: int) -> None:
@@ -98,3 +100,14 @@ class Plan:
         self.num_tokens += count
         self.num_picks += num_logits
         self.num_attended += count * (start + stop) // 2
+
+    def extend(self, sequence: Sequence, draft: tuple[int, ...]) -> None:
+        """Adds a draft to the last row. Its sequence cannot go on until that has been verified."""
+        row, count = self.rows[-1], len(draft)
+        tokens, num_logits = row.tokens + draft, row.num_logits + count
+        self.rows[-1] = row._replace(tokens=tokens, pages=sequence.pages, num_logits=num_logits)
+        sequence.planned, sequence.latest = sequence.planned + count, NO_TASK
+        self.num_tokens += count
+        self.num_picks += count
+        self.num_drafted += count
+        self.num_attended += count * sequence.planned

@@ -1,8 +1,10 @@
 """The values that go into and come out of the scheduler."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
+
+Drafts = Mapping[tuple[Hashable, int], Sequence[int]]  # By task id and choice.
 
 
 @dataclass(frozen=True)
@@ -97,3 +99,5 @@ class Stats:
     cached_tokens: int = 0
     host_hit_pages: int = 0
     disk_hit_pages: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # Of those drafted.

@@ -8,7 +8,9 @@ import torch
 
 from sharkrun.export import ops, probes
 from sharkrun.export.packing import FLOATS, Matrix
-from sharkrun.runtime.signature import PICKED_WIDTH, Pick, mask_width
+from sharkrun.runtime.signature import PICKED_WIDTH, READ_WORDS, Pick, mask_width
+
+ROUNDED_ROWS = {"q8": 1e-3, "q4": 4e-2}  # A CPU rounds activations to 16 and to 8 bits.
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,9 @@ def projection(order, kind, outputs, inputs, gated=False, activation="silu", ext
         for rows in (len(x), 1, 2, 3, 4, 5, 7, 9, 15, 32, 33, 36, 37)
     ]
     op = ops.Project(matrix, 1e-5 if norm is not None else 0.0, activation)
-    return Case(op, calls, {0: 1, 3: 1, 4: 1}, 1e-3 if kind[0] == "q" and order == "cpu" else 2e-5)
+    return Case(
+        op, calls, {0: 1, 3: 1, 4: 1}, ROUNDED_ROWS.get(kind, 2e-5) if order == "cpu" else 2e-5
+    )
 
 
 def embedding(order, kind):
@@ -148,7 +152,14 @@ def cases(order):
         "select_small": selection(13),
         "select_large": selection(1031),
     }
-    made |= {f"embed_{kind}": embedding(order, kind) for kind in ("q8", "bf16", "f16", "f32")}
+    made |= {f"embed_{kind}": embedding(order, kind) for kind in ("q8", "q4", "bf16", "f16", "f32")}
+    made["project_q4_deep"] = project("q4", 40, 1100, extras="norm")  # Several steps in a slice.
+    words = torch.randint(-(2**31), 2**31, (3, READ_WORDS), dtype=torch.int32)
+    made["read"] = Case(probes.Read(), [(words,)], {0: 1}, 0)
+    for kind in ("bf16", "q8", "q4") if order == "cpu" else ("bf16",):
+        made[f"multiply_{kind}"] = Case(
+            probes.Multiply(kind, 3), [(torch.tensor([1.0, 2.0]),)], {0: 1}, 0
+        )
     shapes = {
         "f16": ("f16", 9, 3, 64, 16),
         "bf16_window": ("bf16", 7, 1, 24, 12, 37),
@@ -158,16 +169,9 @@ def cases(order):
     for name, shape in shapes.items():
         made[f"store_{name}"], made[f"attend_{name}"] = cache_ops(order, *shape)
     if order == "gpu":
-        # Several steps in a slice; and enough blocks for the large one to be chosen.
-        made["project_q4_deep"] = project("q4", 40, 1100, extras="norm")
+        # Enough blocks for the large one to be chosen.
         wide = project("bf16", 8200, 20, rows=130)
         made["project_bf16_wide"] = replace(wide, calls=wide.calls[:2])
-        words = torch.randint(-(2**31), 2**31, (3, probes.READ_WORDS), dtype=torch.int32)
-        made["read"] = Case(probes.Read(), [(words,)], {0: 1}, 0)
-        made["multiply"] = Case(
-            probes.Multiply("bf16", 3), [(torch.tensor([1.0, 0.5]),)], {0: 1}, 0
-        )
-        made["embed_q4"] = embedding(order, "q4")
         for name, case in list(made.items()):
             if isinstance(case.op, ops.Project) and case.op is not wide.op:
                 made[f"{name}_few"] = replace(case, tuned_as="decode")

@@ -17,7 +17,7 @@ from sharkrun.export.target_names import parse_target, runnable_instruction_sets
 from sharkrun.export.trace import trace
 from sharkrun.runtime.device import Device
 from tests.export.kernel_checks import ELEMENTS, Kernels, cases_for, on_device, raw, tensors
-from tests.support import ROOT, needs, vulkan_device
+from tests.support import ROOT, needs, shared, vulkan_device
 
 ARM_RUNNER = ROOT / ".venv/arm/iree/_runtime_libs/iree-run-module"
 
@@ -36,11 +36,14 @@ def entry_point(case):
     return EntryPoint(forward, [kind(*each) for each in given.items()], case.tuned_as)
 
 
-@functools.cache
-def compiled(name, *flags):
+def compiled(name):
     target = parse_target(name)
-    entries = {name: entry_point(case) for name, case in cases_for(target).items()}
-    return compile_module(trace(torch.nn.Module(), entries, target, "kernels"), target, flags)
+
+    def make(vmfb):
+        entries = {name: entry_point(case) for name, case in cases_for(target).items()}
+        vmfb.write_bytes(compile_module(trace(torch.nn.Module(), entries, target, "kernels"), target))
+
+    return shared(("kernels", target), make).read_bytes()
 
 
 @functools.cache

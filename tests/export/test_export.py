@@ -60,7 +60,7 @@ def traced(target, weights="q8", config=CONFIG):
 def test_a_cpu_takes_six_dispatches_a_layer_and_no_copy():
     target = parse_target("cpu")
     stream = compile_module(traced(target), target, ["--compile-to=stream"]).decode()
-    assert stream.count("stream.cmd.dispatch") == 2 * (6 * TINY["num_hidden_layers"] + 4)
+    assert stream.count("stream.cmd.dispatch") == 2 * (6 * TINY["num_hidden_layers"] + 4) + 2
     assert "stream.cmd.copy" not in stream
 
 
@@ -226,7 +226,7 @@ def test_a_recipe_reads_however_it_was_saved_and_flags_win(tmp_path, encoding):
     [
         ("wieghts = 'q8'", "did you mean 'weights'"),
         ("\nweights = q8", "line 2"),
-        ("weights = 'q3'", "one of native, f32, q8"),
+        ("weights = 'q3'", "one of native, f32, q8, q4"),
         ("page_size = 0", "page_size"),
         ("target = 'tpu'", "unknown target"),
         ("version = 2", "version must be 1"),

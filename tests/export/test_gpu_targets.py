@@ -36,7 +36,7 @@ def build(name, weights, config, folder):
     )
     assert b"prefill" in compile_module(source, target, dumps)
     stream = next(folder.glob("*.stream.mlir")).read_text()
-    assert stream.count("stream.cmd.dispatch") == (7 + 10) * config["num_hidden_layers"] + 4 + 5
+    assert stream.count("stream.cmd.dispatch") == (7 + 10) * config["num_hidden_layers"] + 4 + 5 + 2
     assert "stream.cmd.copy" not in stream
 
 
@@ -46,12 +46,13 @@ def test_cuda_uses_tensor_cores_and_wide_loads_and_spills_nothing(weights, opera
     build("cuda:h100", weights, EIGHT_BILLION, tmp_path)
     (ptx,) = tmp_path.glob("*.ptx")
     kernels = {text.partition("(")[0]: text for text in ptx.read_text().split(".entry ")[1:]}
-    for name, text in kernels.items():
-        kind = {"Project": operands, "Tiled": operands, "Attend": "f16", "Spans": "f16"}
-        if kind := kind.get(name.partition("_")[0]):
+    products = [text for name, text in kernels.items() if re.match("qkv|out|gate|down|head", name)]
+    attention = [text for name, text in kernels.items() if re.match("Attend|Spans", name)]
+    assert (len(products), len(attention)) == (10, 2)
+    for texts, kind in ((products, operands), (attention, "f16")):
+        for text in texts:
             assert f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32" in text
             assert re.search(r"ld\.global(\.nc)?\.v4", text)
-    assert {name.partition("_")[0] for name in kernels} >= {"Project", "Tiled", "Attend", "Spans"}
     for architecture in ("sm_80", "sm_90"):
         command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", tmp_path / "out"]
         said = subprocess.run(command, capture_output=True, text=True, check=True).stderr

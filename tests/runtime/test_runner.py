@@ -33,7 +33,7 @@ def test_prefill_and_decode_agree_bit_for_bit_even_in_a_pool_of_nan(options):
     runner, (buffer,) = LocalRunner(bundle, EngineOptions(pages=20)), bundle.manifest.cache
     dtype = np.float32 if bundle.manifest.kv == "f32" else np.float16
     poison = np.full((20, buffer.page_elements), np.nan, dtype)
-    runner._tiers.device.buffers = [runner._tiers.device.device.upload(poison, bundle.manifest.kv)]
+    runner._tiers.device.buffers = [runner.model.device.upload(poison, bundle.manifest.kv)]
     stepped = np.concatenate([logits(runner, at, at + 1) for at in range(260)])
     assert np.array_equal(stepped, whole)
 

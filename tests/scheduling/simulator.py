@@ -97,6 +97,7 @@ class Simulation:
         }
         self.scheduler = Scheduler(**self.settings)
         self.machine = Machine(self.settings["page_size"])
+        self.draft_rate = rng.choice([0, 0, 0.5, 1])
         self.depth = rng.randint(1, 2)
         self.stems = [rng.choices(range(20), k=self.scheduler.capacity) for _ in range(2)]
         self.requests, self.in_flight, self.loads = [], [], []
@@ -153,6 +154,16 @@ class Simulation:
             self.reached["abandoned load"] += load not in scheduler._prefill._loading
             scheduler.loaded(load, count)
 
+    def drafts(self):
+        """The oracle's own tokens, with some made wrong."""
+        drafts = {}
+        for task_id, choice, tokens in self.scheduler.decoding()[0] if self.draft_rate else ():
+            guessed = list(tokens)
+            for _ in range(self.rng.randint(1, 6) * (self.rng.random() < self.draft_rate)):
+                guessed.append((next_token(guessed, choice) + (self.rng.random() < 0.2)) % 20)
+            drafts[task_id, choice] = guessed[len(tokens) :]
+        return drafts
+
     def commit(self):
         task = self.in_flight.pop(0)
         results = self.machine.run(task)
@@ -193,7 +204,7 @@ class Simulation:
             if len(self.requests) < 7 and self.rng.random() < rate:
                 self.submit(step / 100)
             self.disturb(step)
-            if task := scheduler.plan(step / 100):
+            if task := scheduler.plan(step / 100, self.drafts()):
                 self.check_task(task)
                 self.in_flight.append(task)
             if self.in_flight and (not task or len(self.in_flight) >= self.depth):
@@ -212,6 +223,9 @@ class Simulation:
                 got = self.tokens[key]
                 assert got == (want[: len(got)] if key in self.cancelled else want)
                 assert key in self.ended or key in self.cancelled
+        self.reached["rejected draft"] += (
+            scheduler.stats.drafted_tokens > scheduler.stats.accepted_tokens
+        )
         return +(self.reached + Counter(vars(scheduler.stats)))
 
 

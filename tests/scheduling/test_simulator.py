@@ -9,7 +9,7 @@ from tests.scheduling.simulator import simulate
 RARE = [
     *("device to device", "device to host", "host to device", "device to disk", "disk_hit_pages"),
     *("failed load", "abandoned load", "preemptions", "swapped_pages", "cached_tokens"),
-    *("follower", "overlap", "dropped result"),
+    *("follower", "overlap", "dropped result", "accepted_tokens", "rejected draft"),
 ]
 CACHE, SCHEDULER = pages.PageCache, scheduler.Scheduler
 PREFILL = prefill.ChunkedPrefillScheduler
@@ -28,6 +28,9 @@ BUGS = {
     "the salt is ignored": (SCHEDULER.submit, " + request.cache_salt", ""),
     "stale results are kept": (SCHEDULER.commit, "sequence.epoch == epoch", "sequence.pages"),
     "followers never wake": (PREFILL.admit, "self.add(woken)", "pass"),
+    "a wrong draft stands": (SCHEDULER._verify, "guess != events[-1].token", "False"),
+    "no rewind after a draft": (SCHEDULER._verify, "= sequence.computed", "+= 0"),
+    "a draft is built on": (sequences.Plan.extend, "NO_TASK", "sequence.latest"),
     "the wrong earlier token": (sequences.Plan.add, "Earlier(sequence.latest[1])", "Earlier(0)"),
 }
 

@@ -7,6 +7,7 @@ from sharkrun.export import ops
 from sharkrun.export.kernels import lookup, selection
 from sharkrun.export.kernels.cpu import attention as cpu_attention
 from sharkrun.export.kernels.cpu import embedding as cpu_embedding
+from sharkrun.export.kernels.cpu import probes as cpu_probes
 from sharkrun.export.kernels.cpu import product as cpu_product
 from sharkrun.export.kernels.cpu import store as cpu_store
 from sharkrun.export.kernels.cpu.team import CpuTeam
@@ -28,6 +29,8 @@ _CPU: _Kernels = _SHARED | {
     ops.Project: lambda team, *parts: cpu_product.project(team, Projection.of(*parts)),
     ops.RotateAndStore: cpu_store.rotate_and_store,
     ops.Attend: cpu_attention.attend,
+    Read: cpu_probes.read,
+    Multiply: cpu_probes.multiply,
 }
 _GPU: _Kernels = _SHARED | {
     ops.Embed: weights.embed,

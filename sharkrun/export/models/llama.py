@@ -21,21 +21,23 @@ class Layer(nn.Module):
         attention, mlp = f"{name}.self_attn", f"{name}.mlp"
         self.qkv = Projection(
             build,
+            "qkv",
             hidden,
             {f"{attention}.q_proj": q, f"{attention}.k_proj": kv, f"{attention}.v_proj": kv},
             norm=(f"{name}.input_layernorm", epsilon),
             bias=bias,
         )
-        self.out = Projection(build, q, {f"{attention}.o_proj": hidden}, bias=bias)
+        self.out = Projection(build, "out", q, {f"{attention}.o_proj": hidden}, bias=bias)
         self.gate_up = Projection(
             build,
+            "gate_up",
             hidden,
             {f"{mlp}.gate_proj": inner, f"{mlp}.up_proj": inner},
             norm=(f"{name}.post_attention_layernorm", epsilon),
             bias=mlp_bias,
             gate=_ACTIVATIONS[config.one_of("hidden_act", *_ACTIVATIONS)],
         )
-        self.down = Projection(build, inner, {f"{mlp}.down_proj": hidden}, bias=mlp_bias)
+        self.down = Projection(build, "down", inner, {f"{mlp}.down_proj": hidden}, bias=mlp_bias)
 
 
 class Llama(nn.Module):
@@ -59,8 +61,10 @@ class Llama(nn.Module):
         )
         tied, table = config.one_of("tie_word_embeddings", False, True), "model.embed_tokens"
         norm = "model.norm", config.positive("rms_norm_eps", 1e-6)
-        self.head = Projection(build, hidden, {table if tied else "lm_head": vocab}, norm=norm)
-        self.embedding = None if tied else Projection(build, hidden, {table: vocab})
+        self.head = Projection(
+            build, "head", hidden, {table if tied else "lm_head": vocab}, norm=norm
+        )
+        self.embedding = None if tied else Projection(build, "embedding", hidden, {table: vocab})
 
     def forward(self, tokens: Tensor, previous: Tensor, step: Step) -> Tensor:
         """Activations [tokens, hidden], ready for `head`."""

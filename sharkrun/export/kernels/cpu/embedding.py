@@ -29,9 +29,13 @@ def _read(team: CpuTeam, matrix: Matrix, words: Buffer, column: Value, index: Va
 
     if matrix.kind == "f32":
         return team.gather(words, base, index * TILE + within).view(F32)
-    if matrix.kind != "q8":
+    if not matrix.is_quantised:
         return team.widen(half(index * (TILE // 2), within), matrix.kind)
     block = index // BLOCK * matrix.block_words
-    pair = half(block + SCALE_WORDS + index % BLOCK // 2 * (TILE // 2), within)
-    code = (pair << (24 - ((index & 1) << 3))).shift_signed(24)
+    if matrix.kind == "q4":
+        word = team.gather(words, base, block + SCALE_WORDS + index % BLOCK // 8 * TILE + within)
+        code = (word >> index % 4 * 8 + (index & 4) & 15) - 8
+    else:
+        pair = half(block + SCALE_WORDS + index % BLOCK // 2 * (TILE // 2), within)
+        code = (pair << (24 - ((index & 1) << 3))).shift_signed(24)
     return code.to(F32) * team.widen(half(block, within), "f16")

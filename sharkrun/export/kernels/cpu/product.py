@@ -1,12 +1,14 @@
 """Projection on a CPU.
 
 A workgroup takes a band of rows and a run of column tiles. It normalises the band into its own
-memory, rounding to 16-bit integers block by block for q8 weights, then multiplies in register
-tiles. Each output is one chain of multiply-adds in input order, whatever tile it falls in.
+memory, then multiplies in register tiles. Each output is one chain of multiply-adds in input order,
+whatever tile it falls in. For q8 weights rows are rounded block by block to 16-bit integers, and
+for q4 to 8-bit ones.
 """
 
 from sharkrun.export.kernels.builder import Variable
-from sharkrun.export.kernels.cpu.team import LANES, CpuTeam, PairDot
+from sharkrun.export.kernels.cpu.dots import PairDot, QuadDot
+from sharkrun.export.kernels.cpu.team import LANES, CpuTeam
 from sharkrun.export.kernels.projection import Projection
 from sharkrun.export.kernels.team import Strip
 from sharkrun.export.kernels.values import F32, I8, I16, I32, INDEX, Value, concatenate
@@ -20,7 +22,7 @@ _PREFETCH_WORDS = 512
 
 def project(team: CpuTeam, job: Projection) -> None:
     kernel, matrix = team.kernel, job.op.matrix
-    product = _Q8Product(team, job) if matrix.kind == "q8" else _FloatProduct(team, job)
+    product = (_IntegerProduct if matrix.is_quantised else _FloatProduct)(team, job)
     num_rows, num_pairs, band_size = job.x.size(0), matrix.num_tiles // 2, product.band_size
     num_bands = (num_rows + (band_size - 1)) // band_size
     # Every run prepares its band again. One row waits on memory, so short runs cost it nothing
@@ -138,23 +140,30 @@ class _FloatProduct(_Product):
         return sums
 
 
-class _Q8Product(_Product):
+class _IntegerProduct(_Product):
     def __init__(self, team: CpuTeam, job: Projection) -> None:
         # Products need registers of their own, and twice as many where no instruction adds pairs.
         share = team.num_accumulators * 2 // (3 if team.isa.pair_dot else 6)
         super().__init__(team, job, max(share, 1))
-        self.pairs = self.kernel.local(self.band_size * self.width // 2, I32)
-        self.scales = self.kernel.local(self.band_size * self.matrix.num_blocks, F32)
+        self.is_q4 = self.matrix.kind == "q4"
+        self.code = I8 if self.is_q4 else I16
+        self.block_words, num_blocks = BLOCK * self.code.bits // 32, self.matrix.num_blocks
+        self.words = self.kernel.local(self.band_size * num_blocks * self.block_words, I32)
+        self.scales = self.kernel.local(self.band_size * num_blocks, F32)
+        self.excess = self.kernel.local(self.band_size * num_blocks, I32)  # From q4's offset.
 
     def prepare(self, row: Value, source: Value) -> None:
         scale, num_blocks = self.norm_scale(source), self.matrix.num_blocks
+        top = 2.0 ** (self.code.bits - 1) - 1
         with self.kernel.loop(0, num_blocks) as block:
-            x = concatenate(self.read_block(source, block, scale))
+            x, at = concatenate(self.read_block(source, block, scale)), row * num_blocks + block
             largest = x.math("absf").reduce(Value.max).max(1e-30)
             # Adding 1.5 * 2**23 rounds to an integer, and leaves it in the low bits.
-            rounded = self.team.fma(x, 32767.0 / largest, 1.5 * 2**23).view(I32).to(I16)
-            self.pairs[(row * num_blocks + block) * (BLOCK // 2)] = rounded.view(I32)
-            self.scales[row * num_blocks + block] = largest * (1 / 32767)
+            rounded = self.team.fma(x, top / largest, 1.5 * 2**23).view(I32) - 0x4B400000
+            self.words[at * self.block_words] = rounded.to(self.code).view(I32)
+            self.scales[at] = largest * (1 / top)
+            if self.is_q4:
+                self.excess[at] = self.team.sum(rounded) * 8
 
     def multiply(
         self, row: Value, num_rows: int, tile: Value, num_tiles: int
@@ -167,19 +176,26 @@ class _Q8Product(_Product):
                 for t in range(num_tiles)
             ]
             blocks = [(row + r) * matrix.num_blocks + block for r in range(num_rows)]
-            dots = {place: PairDot(team) for place in sums}
-            with kernel.loop(0, BLOCK // 2, 2) as first:
-                for step in range(2):
-                    places = [at + SCALE_WORDS + (first + step) * (TILE // 2) for at in starts]
-                    if step == 0:
-                        for at in places:
-                            weight.prefetch(at + _PREFETCH_WORDS)
-                    codes = [weight.load(at, TILE // 2).view(I8).to(I16) for at in places]
+            dots = {place: (QuadDot if self.is_q4 else PairDot)(team) for place in sums}
+            with kernel.loop(0, self.block_words // 2) as line:
+                places = [at + SCALE_WORDS + line * _LINE_WORDS for at in starts]
+                for at in places:
+                    weight.prefetch(at + _PREFETCH_WORDS)
+                for half in range(2):
+                    codes = [self.codes(at, half) for at in places]
                     for (r, t), dot in dots.items():
-                        pair = self.pairs[blocks[r] * (BLOCK // 2) + first + step]
-                        dot.add(codes[t], pair.splat(LANES).view(I16))
+                        word = self.words[blocks[r] * self.block_words + line * 2 + half]
+                        dot.add(codes[t], word.splat(LANES).view(self.code))
             scales = [team.widen(weight.load(at, SCALE_WORDS).view(I16), "f16") for at in starts]
             for (r, t), total in sums.items():
-                scale = scales[t] * self.scales[blocks[r]]
-                total.set(team.fma(dots[r, t].total().to(F32), scale, total))
+                exact = dots[r, t].total()
+                exact = exact - self.excess[blocks[r]] if self.is_q4 else exact
+                total.set(team.fma(exact.to(F32), scales[t] * self.scales[blocks[r]], total))
         return sums
+
+    def codes(self, line: Value, half: int) -> Value:
+        """Of a cache line of weights, the half that multiplies one word of a row."""
+        weight = self.job.shards[0]
+        if self.is_q4:
+            return (weight.load(line, _LINE_WORDS) >> 4 * half & 0x0F0F0F0F).view(I8)
+        return weight.load(line + half * TILE // 2, TILE // 2).view(I8).to(I16)

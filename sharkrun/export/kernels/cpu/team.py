@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.dispatch import Kernel
 from sharkrun.export.kernels.team import Combine, Strip, Team
-from sharkrun.export.kernels.values import I32, INDEX, Size, Value, concatenate, intrinsic
+from sharkrun.export.kernels.values import I32, INDEX, Size, Value, concatenate
 from sharkrun.export.targets import InstructionSet
 
 LANES = 16
@@ -53,34 +53,3 @@ class CpuTeam(Team):
 
     def alone(self) -> AbstractContextManager[None]:
         return nullcontext()
-
-
-class PairDot:
-    """Exact sums, for 16 columns, of products of pairs of i16."""
-
-    def __init__(self, team: CpuTeam) -> None:
-        self._isa, kernel = team.isa, team.kernel
-        # With no instruction that adds a pair, its two products are summed apart until the end.
-        lanes = LANES if self._isa.pair_dot else 2 * LANES
-        self._sums = kernel.variable(0, I32 * lanes)
-
-    def add(self, a: Value, b: Value) -> None:
-        """Both are 32 i16: a pair for each column."""
-        isa, sums = self._isa, self._sums
-        if not isa.pair_dot:
-            sums.set(sums + a.to(I32) * b.to(I32))
-            return
-        parts = []
-        pieces = sums.split(isa.lanes), a.split(2 * isa.lanes), b.split(2 * isa.lanes)
-        for total, x, y in zip(*pieces, strict=True):
-            if isa.pair_dot_accumulates:
-                parts.append(intrinsic(isa.pair_dot, total.type, total, x, y))
-            else:
-                parts.append(total + intrinsic(isa.pair_dot, total.type, x, y))
-        sums.set(concatenate(parts))
-
-    def total(self) -> Value:
-        sums = self._sums
-        if self._isa.pair_dot:
-            return sums
-        return sums.shuffle(range(0, 2 * LANES, 2)) + sums.shuffle(range(1, 2 * LANES, 2))

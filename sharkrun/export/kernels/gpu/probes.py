@@ -4,7 +4,8 @@ from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.gpu.matrix import MatrixUnit
 from sharkrun.export.kernels.gpu.team import GpuTeam, fold
 from sharkrun.export.kernels.values import I32, INDEX, Value
-from sharkrun.export.probes import PRODUCTS_IN_A_ROUND, READ_WORDS, Multiply, Read
+from sharkrun.export.probes import Multiply, Read
+from sharkrun.runtime.signature import PRODUCTS_IN_A_ROUND, READ_WORDS
 
 _LOADS_IN_FLIGHT = 8
 

@@ -57,6 +57,10 @@ class Tiled(Stage):
 
     op: Project
 
+    @property
+    def label(self) -> str:
+        return f"{self.op.role}_tiled"
+
     def results(self, *arguments: Any) -> Shapes:
         return self.op.results(*arguments)
 

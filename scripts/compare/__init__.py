@@ -1,0 +1,1 @@
+"""Compares sharkrun's speed and quality with those of other engines."""

@@ -1,0 +1,76 @@
+"""One engine in a process of its own. For each job number that it reads, it prints the seconds."""
+
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from sharkrun.bench.jobs import JOBS, Job
+
+Timer = Callable[[Job], float]
+
+
+def sharkrun(path: Path, threads: int) -> Timer:
+    from sharkrun import Engine
+    from sharkrun.bench import timing
+
+    engine = Engine.load(path, threads=threads)
+    return _warmed(lambda job: timing.run(engine, job).seconds)
+
+
+def llama(path: Path, threads: int, flash: bool = False) -> Timer:
+    from scripts.compare.llama import Llama
+
+    return Llama(path, threads, flash).time
+
+
+def llama_flash(path: Path, threads: int) -> Timer:
+    return llama(path, threads, flash=True)
+
+
+def openvino(path: Path, threads: int) -> Timer:
+    import numpy as np
+    import openvino as ov
+    import openvino_genai as genai
+
+    scheduling = genai.SchedulerConfig()
+    scheduling.cache_size, scheduling.max_num_batched_tokens = 1, 512
+    scheduling.enable_prefix_caching = True
+    pipeline = genai.ContinuousBatchingPipeline(
+        path, scheduling, "CPU", {"INFERENCE_NUM_THREADS": threads}
+    )
+
+    def timer(job: Job) -> float:
+        settings = genai.GenerationConfig(max_new_tokens=job.steps, ignore_eos=True)
+        prompts = [ov.Tensor(np.array([each], np.int64)) for each in job.prompts(10_000)]
+        start = time.perf_counter()
+        results = pipeline.generate(prompts, [settings] * len(prompts))
+        seconds = time.perf_counter() - start
+        assert all(len(each.m_generation_ids[0]) == job.steps for each in results)
+        return seconds
+
+    return _warmed(timer)
+
+
+def _warmed(timer: Timer) -> Timer:
+    """Fills the prefix cache before a job that counts on it."""
+    cached: set[int] = {0}
+
+    def run(job: Job) -> float:
+        if job.depth not in cached:
+            timer(Job("", 1, job.depth, 1, 1))
+            cached.add(job.depth)
+        return timer(job)
+
+    return run
+
+
+if __name__ == "__main__":
+    engine, path, threads = sys.argv[1:]
+    timer = {f.__name__: f for f in (sharkrun, llama, llama_flash, openvino)}[engine](
+        Path(path), int(threads)
+    )
+    timer(Job("warm-up", 1, 0, 16, 4))
+    print(flush=True)
+    for line in sys.stdin:
+        print(timer(JOBS[int(line)]), flush=True)

@@ -1,0 +1,1 @@
+"""Times a bundle, and sets the times against what its device could do at best."""

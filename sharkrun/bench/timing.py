@@ -1,0 +1,88 @@
+"""Times jobs through the whole engine, and works out the least that they could take."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sharkrun.bench.jobs import Job
+from sharkrun.engine import Engine
+from sharkrun.requests import Sampling
+from sharkrun.runtime.device import Device, Module
+from sharkrun.runtime.manifest import Manifest, Work
+from sharkrun.runtime.signature import PROBE_ROUNDS, PRODUCTS_IN_A_ROUND, READ_WORDS
+
+GREEDY = Sampling(temperature=0, repetition_penalty=1, ignore_eos=True)
+DRAWN = replace(GREEDY, temperature=0.8, top_p=0.9)
+_READ_BYTES = 512 << 20  # Past any cache.
+_PROBE_SECONDS = 0.4
+
+
+class Limits(NamedTuple):
+    bytes_a_second: float
+    products_a_second: float
+
+    def seconds(self, work: Work) -> float:
+        return max(work.bytes / self.bytes_a_second, work.products / self.products_a_second)
+
+
+class Timed(NamedTuple):
+    seconds: float
+    outside: float  # The share of them spent outside the VMFB.
+
+
+def run(engine: Engine, job: Job, sampling: Sampling = GREEDY) -> Timed:
+    """The first run of a job with a depth also fills the prefix cache for the later ones."""
+    prompts, model = job.prompts(engine._manifest.vocab_size), engine._loop.runner.model
+    start, inside = time.perf_counter(), model.seconds
+    engine.generate(prompts, replace(sampling, max_tokens=job.steps))
+    seconds = time.perf_counter() - start
+    return Timed(seconds, 1 - (model.seconds - inside) / seconds)
+
+
+def step_work(manifest: Manifest, job: Job) -> dict[str, Work]:
+    """For an average step: the weights are read once, and each sequence's pages once."""
+    num_tokens, before = job.sequences * job.prompt, job.depth + (job.steps - 1) // 2
+    work = {
+        role: Work(each.bytes, each.products * (job.sequences if role == "head" else num_tokens))
+        for role, each in manifest.workload.items()
+    }
+    position = manifest.workload["attention"]
+    work["attention"] = Work(
+        position.bytes * job.sequences * (before + job.prompt),
+        position.products * num_tokens * (2 * before + job.prompt + 1) // 2,
+    )
+    return work
+
+
+def least_seconds(manifest: Manifest, job: Job, limits: Limits) -> float:
+    parts = step_work(manifest, job).values()
+    total = Work(sum(each.bytes for each in parts), sum(each.products for each in parts))
+    return job.steps * limits.seconds(total)
+
+
+def measure_limits(device: Device, module: Module, num_bytes: int = _READ_BYTES) -> Limits:
+    """The best of several runs of the bundle's two probes."""
+    num_rows = num_bytes // (4 * READ_WORDS)
+    words = device.upload(np.ones((num_rows, READ_WORDS), np.int32))
+    read = _best(lambda: module.call("read", [words], 0))
+    count, seconds = 1, 0.0
+    while seconds < 0.01:  # Until the cost of a call is small beside the work.
+        count *= 4
+        numbers = [device.upload(np.ones(count, np.float32), "f32")]
+        seconds = _best(lambda given=numbers: module.call("multiply", given, 0), 0)  # type: ignore[misc]
+    seconds = _best(lambda: module.call("multiply", numbers, 0))
+    return Limits(
+        words.view.byte_length / read, count * PROBE_ROUNDS * PRODUCTS_IN_A_ROUND / seconds
+    )
+
+
+def _best(call: Callable[[], object], budget: float = _PROBE_SECONDS) -> float:
+    times: list[float] = []
+    while len(times) < 2 or sum(times) < budget:
+        start = time.perf_counter()
+        call()
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,123 @@
+"""`sharkrun bench`"""
+
+import json
+import resource
+import statistics
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from sharkrun.bench import profile, timing
+from sharkrun.bench.jobs import JOBS, Job
+from sharkrun.cli import flags
+from sharkrun.cli.terminal import say, write
+from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError, require_integer
+from sharkrun.runtime import pool
+from sharkrun.runtime.bundle import WEIGHTS, Bundle
+from sharkrun.runtime.manifest import Manifest, Work
+
+_MIB = 1 << 20
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = flags.Parser("sharkrun bench", "Times a bundle, against the limits of its device.")
+    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--profile", action="store_true", help="time each kernel too, on a CPU")
+    parser.add_argument("--json", action="store_true")
+    parser.add_engine_flags()
+    parsed = parser.parse_args(arguments)
+    require_integer("--rounds", parsed.rounds, 1, 1000)
+    options, bundle = flags.engine_options(parsed), Bundle(flags.bundle_path(parsed))
+    manifest = bundle.manifest
+    if parsed.profile and not manifest.cpu_architecture:
+        raise SharkrunError("--profile is for CPU bundles: the GPU check times a card's kernels")
+
+    with Engine(bundle, options) as engine:
+        jobs = [job for job in JOBS if _fits(job, engine, options.prefix_cache)]
+        if not jobs:
+            raise SharkrunError(f"the shortest job needs room for {JOBS[0].length} tokens")
+        results = _measure(engine, manifest, jobs, parsed.rounds)
+    for job, result in zip(jobs, results["jobs"], strict=True) if parsed.profile else ():
+        work, seconds = (
+            timing.step_work(manifest, job),
+            profile.kernel_seconds(bundle, job, options.threads),
+        )
+        result["kernels"] = {
+            role: {"seconds": taken, **_described(work.get(role, Work(0, 0)))}
+            for role, taken in seconds.items()
+        }
+    write((json.dumps(results) if parsed.json else "\n".join(_lines(results))) + "\n")
+    return 0
+
+
+def _fits(job: Job, engine: Engine, has_prefix_cache: bool) -> bool:
+    if job.length > engine.capacity:
+        say(f"Skipping {job.name}: there is room for only {engine.capacity} tokens")
+    elif job.depth and not has_prefix_cache:
+        say(f"Skipping {job.name}: it needs the prefix cache")
+    else:
+        return True
+    return False
+
+
+def _measure(engine: Engine, manifest: Manifest, jobs: list[Job], rounds: int) -> dict[str, Any]:
+    times = []
+    for job in jobs:
+        say(f"Timing {job.name}")
+        timing.run(engine, job)
+        times.append([timing.run(engine, job).seconds for _ in range(rounds)])
+    outside = statistics.median(
+        timing.run(engine, jobs[0], timing.DRAWN).outside for _ in range(rounds)
+    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+        1 if sys.platform == "darwin" else 1024
+    )
+    counts, model = engine._scheduler.page_counts(), engine._loop.runner.model
+    limits = timing.measure_limits(model.device, model.module)
+    return {
+        "bytes_a_second": limits.bytes_a_second,
+        "operations_a_second": 2 * limits.products_a_second,
+        "outside_vmfb": outside,
+        "peak_bytes": peak,
+        "weight_bytes": manifest.files[WEIGHTS].size,
+        "page_bytes": (counts["held"] + counts["cached"]) * pool.page_bytes(manifest),
+        "jobs": [
+            {
+                "name": job.name,
+                "tokens_a_second": [job.num_tokens / each for each in seconds],
+                "limit": job.num_tokens / timing.least_seconds(manifest, job, limits),
+            }
+            for job, seconds in zip(jobs, times, strict=True)
+        ],
+    }
+
+
+def _described(work: Work) -> dict[str, int]:
+    return {"bytes": work.bytes, "operations": 2 * work.products}
+
+
+def _lines(results: dict[str, Any]) -> list[str]:
+    bandwidth, rate = results["bytes_a_second"], results["operations_a_second"]
+    lines = [
+        f"Limits: {bandwidth / 1e9:.1f} GB/s read, {rate / 1e9:.0f} billion operations a second\n",
+        f"{'Job':<24}{'Tokens/s':>9}{'Lowest':>9}{'Highest':>9}{'Limit':>9}{'Share':>7}",
+    ]
+    for job in results["jobs"]:
+        rates, limit = job["tokens_a_second"], job["limit"]
+        middle = statistics.median(rates)
+        cells = "".join(f"{each:>9.1f}" for each in (middle, min(rates), max(rates), limit))
+        lines.append(f"{job['name']:<24}{cells}{middle / limit:>7.0%}")
+    peak, weights, pages = (results[f"{name}_bytes"] // _MIB for name in ("peak", "weight", "page"))
+    lines += [
+        f"\nOutside the VMFB: {results['outside_vmfb']:.1%} of a step, with temperature and top-p",
+        f"Peak host memory: {peak} MiB. The weights are {weights} MiB, and the pages used {pages}",
+    ]
+    for job in (job for job in results["jobs"] if "kernels" in job):
+        lines.append(f"\n{job['name']:<24}{'ms':>9}{'MB':>9}{'GOP':>9}{'Of read':>9}{'Of rate':>9}")
+        for role, each in job["kernels"].items():
+            seconds, size, count = each["seconds"], each["bytes"], each["operations"]
+            shares = f"{size / seconds / bandwidth:>9.0%}{count / seconds / rate:>9.0%}"
+            work = f"{size / 1e6:>9.1f}{count / 1e9:>9.3f}{shares}" if size else ""
+            lines.append(f"  {role:<22}{seconds * 1e3:>9.2f}{work}")
+    return lines

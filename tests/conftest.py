@@ -1,0 +1,10 @@
+import os
+import tempfile
+
+
+def pytest_configure(config):
+    """Workers inherit one cache folder, in which they also share what they compile."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.TemporaryDirectory(prefix="sharkrun-tests-")
+        config.add_cleanup(folder.cleanup)
+        os.environ["SHARKRUN_CACHE"] = os.environ["SHARKRUN_TESTS_SHARED"] = folder.name
