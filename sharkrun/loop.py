@@ -106,7 +106,7 @@ class Loop:
         task = LlmTask()
         drafter, scheduler = self._drafter, self._scheduler
         if not self._in_flight:
-            drafts = drafter and drafter.draft(*scheduler.decoding(), self._select)
+            drafts = drafter.draft(*scheduler.decoding(), self._select) if drafter else None
             task = scheduler.plan(time.monotonic(), drafts)
         elif self._may_overlap and not (drafter and drafter.is_hopeful(*scheduler.decoding())):
             task = scheduler.plan(time.monotonic())

@@ -66,9 +66,13 @@ def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
         {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(kind.shape) if dim is None}
         for kind in entry.inputs
     ]
-    programs.export_program(
-        forward, name=name, args=(examples,), dynamic_shapes={"tensors": dynamic}, strict=False
-    )
+    # Decomposing traces everything again, and only plain torch ops need it.
+    with aot.extend_aot_decompositions(from_current=False):
+        program = programs.export_program(
+            forward, name=name, args=(examples,), dynamic_shapes={"tensors": dynamic}, strict=False
+        )
+    if any(getattr(node.target, "namespace", "") == "aten" for node in program.graph.nodes):
+        programs.programs[name].target = program.run_decompositions(aot.current_aot_decompositions())
 
 
 def _launch(target: Target, op: ops.Stage, arguments: Sequence[Any]) -> Any:
@@ -89,17 +93,31 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
     parameters = [f"{'int' if kind is int else 'Tensor'} a{i}" for i, kind in enumerate(given)]
     returns = "Tensor" if op.passes_on is None else "(Tensor, Tensor)"
 
+    described: dict[int, Any] = {}
+
+    def meta(*operands: Any) -> Any:
+        each = iter(operands)
+        arguments: list[Any] = [kind and next(each) for kind in kinds]
+        results = [(shape, DTYPES[element]) for shape, element in op.results(*arguments)]
+        if op.passes_on is not None:
+            results.append((arguments[op.passes_on].shape, arguments[op.passes_on].dtype))
+        made = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in results)
+        return made[0] if op.passes_on is None else made
+
     class Fused(CustomOp):  # type: ignore[misc]
         signature = f"{op.label}_@UNIQUE@({', '.join(parameters)}) -> {returns}"
 
         def select(self, selection: Any) -> None:
-            tensors = iter([_declare(selection, i, kind) for i, kind in enumerate(given)])
-            arguments: list[Any] = [kind and next(tensors) for kind in kinds]
-            results = [(shape, DTYPES[element]) for shape, element in op.results(*arguments)]
-            if op.passes_on is not None:
-                results.append((arguments[op.passes_on].shape, arguments[op.passes_on].dtype))
-            for shape, dtype in results:
-                selection.return_new_tensor(list(shape), dtype)
+            """Describing a tensor is slow, and all calls have the same types."""
+            for index, kind in enumerate(given):
+                if not isinstance(kind, TensorType):
+                    selection.attr_int(index)
+                elif index in described:
+                    selection.arg_descs[index] = described[index]
+                else:
+                    described[index] = selection.arg_tensor(index)
+                    described[index].specialize_dims(*(a for a, dim in enumerate(kind.shape) if dim))
+            selection.result_descs += [described[0]] * (1 + (op.passes_on is not None))  # Only counted.
 
         def generate(self, selection: Any, builder: Any) -> None:
             if self.name not in builder.symbol_table:
@@ -116,12 +134,6 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
             function = builder.symbol_table[self.name]
             builder.yield_results(*impl_helper.call_function(function, *operands))
 
-    return CustomOp.register(Fused, library=_LIBRARY, register_impl=False)
-
-
-def _declare(selection: Any, index: int, kind: ArgumentType) -> Any:
-    if not isinstance(kind, TensorType):
-        return selection.attr_int(index).v
-    described = selection.arg_tensor(index)
-    described.specialize_dims(*(axis for axis, dim in enumerate(kind.shape) if dim is not None))
-    return described.t
+    fused = CustomOp.register(Fused, library=_LIBRARY, register_impl=False, register_meta=False)
+    _LIBRARY.impl(fused.default, meta, "Meta")
+    return fused

@@ -41,7 +41,9 @@ def compiled(name):
 
     def make(vmfb):
         entries = {name: entry_point(case) for name, case in cases_for(target).items()}
-        vmfb.write_bytes(compile_module(trace(torch.nn.Module(), entries, target, "kernels"), target))
+        vmfb.write_bytes(
+            compile_module(trace(torch.nn.Module(), entries, target, "kernels"), target)
+        )
 
     return shared(("kernels", target), make).read_bytes()
 

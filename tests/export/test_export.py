@@ -12,7 +12,10 @@ from safetensors.torch import load_file, save_file
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sharkrun import Engine, Sampling, SharkrunError
-from sharkrun.export import program, rotary
+from sharkrun.export import ops, program, rotary
+from sharkrun.export.kernels.dispatch import TensorType
+from sharkrun.runtime.device import Device
+from tests.export.kernel_checks import on_device
 from sharkrun.export.checkpoint import Checkpoint
 from sharkrun.export.compile import compile_module
 from sharkrun.export.config import Config
@@ -62,6 +65,17 @@ def test_a_cpu_takes_six_dispatches_a_layer_and_no_copy():
     stream = compile_module(traced(target), target, ["--compile-to=stream"]).decode()
     assert stream.count("stream.cmd.dispatch") == 2 * (6 * TINY["num_hidden_layers"] + 4) + 2
     assert "stream.cmd.copy" not in stream
+
+
+def test_plain_torch_ops_compile_between_fused_ones():
+    def forward(_, tensors):
+        return ops.Take()(torch.nn.functional.softplus(tensors[0]), tensors[1]) * 2
+
+    target, kinds = parse_target("cpu"), [TensorType((None, 5), "f32"), TensorType((None, 12), "i32")]
+    source = trace(torch.nn.Module(), {"f": program.EntryPoint(forward, kinds, "decode")}, target, "m")
+    given = torch.randn(3, 5), torch.tensor([[2] * 12, [0] * 12], dtype=torch.int32)
+    call, want = on_device(Device("local-task"), compile_module(source, target)), forward(None, given)
+    torch.testing.assert_close(call("f", given, [want])[0], want)
 
 
 @pytest.mark.parametrize(
