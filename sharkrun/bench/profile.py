@@ -19,7 +19,8 @@ from sharkrun.runtime.signature import PARAMETER_SCOPE, PICKED_WIDTH
 from sharkrun.scheduling import LlmTask, LlmTaskInput
 
 _TOOLS = Path(iree.__file__).parents[1] / "_runtime_libs"
-_ROLES = {"Attend": "attention", "RotateAndStore": "rotation", "Select": "selection"}
+_ROLES = dict.fromkeys(("Attend", "Spans", "Merge"), "attention")
+_ROLES |= {"RotateAndStore": "rotation", "Select": "selection"}
 
 
 def kernel_seconds(bundle: Bundle, job: Job, threads: int | None) -> dict[str, float]:

@@ -7,13 +7,14 @@ in pairs. In a gated matrix a pair is the gate and the up tile of the same colum
 Quantised kinds have a code for each weight, and an f16 scale for each column's block of 32 inputs.
 Within a tile, the order suits the family of targets:
 
-    cpu, floats   [input][column]
-    cpu, q8       [block][16 scales, then [2 inputs][column][2] i8]
-    cpu, q4       [block][16 scales, then [8 inputs][column][4] bytes]: inputs i and i + 4 are the
-                  low and high half of byte i, each plus 8
-    gpu           [as many inputs as fill 16 bytes][column][4 words], then, if quantised,
-                  [block][8 words]: the scales of columns c and c + 8. A word's even inputs are in
-                  its low half and its odd ones in the high half. Codes are offset to be unsigned.
+    cpu, f32 and f16   [input][column]
+    cpu, bf16          [2 inputs][column] words
+    cpu, quantised     [block][16 scales, then [as many inputs as fill a word][column]]
+    gpu                [as many inputs as fill 16 bytes][column][4 words], then, if quantised,
+                       [block][8 words]: the scales of columns c and c + 8
+
+Codes are offset to be unsigned. A shift and a mask of a word give those of neighbouring inputs: two in
+its halves, or for a CPU's q4, four in its bytes.
 """
 
 from dataclasses import dataclass, replace
@@ -111,41 +112,38 @@ class Matrix:
 
     def _join(self, values: Tensor, scales: Tensor | None) -> Tensor:
         if scales is None:
-            together = 1 if self.order == "cpu" else 128 // BITS[self.kind]
-            return _words(values.unflatten(2, (-1, together)).transpose(1, 2), 1)
-        scales = scales.transpose(1, 2)
+            return _words(values.unflatten(2, (-1, self._together)).transpose(1, 2), 1)
+        shifts, scales = self._shifts(values), scales.transpose(1, 2)
+        codes = (values.int() + self._offset).unflatten(2, (-1, self._together, len(shifts)))
+        words = (codes << shifts).sum(-1, dtype=torch.int32).transpose(1, 2)
         if self.order == "gpu":
-            shifts = self._shifts(values)
-            codes = (values.int() + self._offset).unflatten(2, (-1, 4, len(shifts)))
-            words = (codes << shifts).sum(-1, dtype=torch.int32).transpose(1, 2)
             return torch.cat([words.flatten(1), _words(scales.unflatten(2, (2, -1)).mT, 1)], 1)
-        if self.kind == "q4":
-            low, high = (values + 8).view(torch.uint8).unflatten(2, (-1, 2, 4)).unbind(3)
-            groups = low | high << 4
-        else:
-            groups = values.unflatten(2, (-1, 2))
-        blocks = groups.transpose(1, 2).unflatten(1, (self.num_blocks, -1))
-        return torch.cat([_words(scales, 2), _words(blocks, 2)], 2).flatten(1)
+        blocks = words.reshape(len(words), self.num_blocks, -1)
+        return torch.cat([_words(scales, 2), blocks], 2).flatten(1)
 
     def _split(self, packed: Tensor) -> _Tiles:
-        def columns(stored: Tensor, together: int) -> Tensor:
-            return stored.reshape(len(packed), -1, TILE, together).transpose(1, 2)
+        def columns(stored: Tensor) -> Tensor:
+            return stored.reshape(len(packed), -1, TILE, self._together).transpose(1, 2)
 
         if not self.is_quantised:
-            together = 1 if self.order == "cpu" else 128 // BITS[self.kind]
-            return columns(packed.view(FLOATS[self.kind]), together).flatten(2), None
+            return columns(packed.view(FLOATS[self.kind])).flatten(2), None
         if self.order == "gpu":
             words, scales = packed.tensor_split([-self.num_blocks * SCALE_WORDS], 1)
-            codes = columns(words, 4)[..., None] >> self._shifts(packed) & 2 * self._offset - 1
             scales = scales.view(torch.float16).unflatten(1, (-1, SCALE_WORDS, 2)).mT.flatten(2)
-            return (codes - self._offset).to(torch.int8).flatten(2), scales.mT
-        scales, words = packed.unflatten(1, (self.num_blocks, -1)).tensor_split([SCALE_WORDS], 2)
-        if self.kind == "q4":
-            both = columns(words.view(torch.int8), 4)
-            codes = torch.cat([both & 15, both >> 4 & 15], 3) - 8
         else:
-            codes = columns(words.view(torch.int8), 2)
-        return codes.flatten(2), scales.view(torch.float16).mT
+            scales, words = packed.unflatten(1, (self.num_blocks, -1)).tensor_split(
+                [SCALE_WORDS], 2
+            )
+            scales = scales.view(torch.float16)
+        codes = columns(words)[..., None] >> self._shifts(packed) & 2 * self._offset - 1
+        return (codes - self._offset).to(torch.int8).flatten(2), scales.mT
+
+    @property
+    def _together(self) -> int:
+        """How many of a column's floats, or of its words of codes, lie side by side."""
+        if self.order == "cpu":
+            return 2 if self.kind == "bf16" else 1
+        return 4 if self.is_quantised else 128 // BITS[self.kind]
 
     @property
     def _offset(self) -> int:
@@ -154,7 +152,8 @@ class Matrix:
     def _shifts(self, like: Tensor) -> Tensor:
         bits = BITS[self.kind]
         element = torch.arange(32 // bits, dtype=torch.int32, device=like.device)
-        return element % 2 * 16 + element // 2 * bits
+        count = 4 if (self.order, self.kind) == ("cpu", "q4") else 2
+        return element % count * (32 // count) + element // count * bits
 
 
 def _words(tensor: Tensor, from_axis: int) -> Tensor:

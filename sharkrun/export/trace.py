@@ -72,7 +72,9 @@ def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
             forward, name=name, args=(examples,), dynamic_shapes={"tensors": dynamic}, strict=False
         )
     if any(getattr(node.target, "namespace", "") == "aten" for node in program.graph.nodes):
-        programs.programs[name].target = program.run_decompositions(aot.current_aot_decompositions())
+        programs.programs[name].target = program.run_decompositions(
+            aot.current_aot_decompositions()
+        )
 
 
 def _launch(target: Target, op: ops.Stage, arguments: Sequence[Any]) -> Any:
@@ -116,8 +118,12 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
                     selection.arg_descs[index] = described[index]
                 else:
                     described[index] = selection.arg_tensor(index)
-                    described[index].specialize_dims(*(a for a, dim in enumerate(kind.shape) if dim))
-            selection.result_descs += [described[0]] * (1 + (op.passes_on is not None))  # Only counted.
+                    described[index].specialize_dims(
+                        *(a for a, dim in enumerate(kind.shape) if dim)
+                    )
+            selection.result_descs += [described[0]] * (
+                1 + (op.passes_on is not None)
+            )  # Only counted.
 
         def generate(self, selection: Any, builder: Any) -> None:
             if self.name not in builder.symbol_table:

@@ -138,7 +138,7 @@ def selection(vocab):
 
 @functools.cache
 def cases(order):
-    """For weights and pages in this order. On a GPU, a name and its `_few` share their inputs."""
+    """For weights and pages in this order. A name and its `_few` share their inputs."""
     torch.manual_seed(0)
     project = functools.partial(projection, order)
     made = {
@@ -172,11 +172,11 @@ def cases(order):
         # Enough blocks for the large one to be chosen.
         wide = project("bf16", 8200, 20, rows=130)
         made["project_bf16_wide"] = replace(wide, calls=wide.calls[:2])
-        for name, case in list(made.items()):
-            if isinstance(case.op, ops.Project) and case.op is not wide.op:
-                made[f"{name}_few"] = replace(case, tuned_as="decode")
-            elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
-                made[f"{name}_few"] = one_token_rows(case)
+    for name, case in list(made.items()):
+        if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
+            made[f"{name}_few"] = replace(case, tuned_as="decode")
+        elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
+            made[f"{name}_few"] = one_token_rows(case)
     return made
 
 

@@ -13,12 +13,10 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.export import ops, program, rotary
-from sharkrun.export.kernels.dispatch import TensorType
-from sharkrun.runtime.device import Device
-from tests.export.kernel_checks import on_device
 from sharkrun.export.checkpoint import Checkpoint
 from sharkrun.export.compile import compile_module
 from sharkrun.export.config import Config
+from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.layers import Build
 from sharkrun.export.models import build_model
 from sharkrun.export.options import ExportOptions, read_recipe
@@ -27,6 +25,8 @@ from sharkrun.export.pipeline import export
 from sharkrun.export.target_names import parse_target
 from sharkrun.export.trace import trace
 from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.device import Device
+from tests.export.kernel_checks import on_device
 from tests.support import (
     ROOT,
     TINY,
@@ -60,10 +60,10 @@ def traced(target, weights="q8", config=CONFIG):
     return trace(model, program.entry_points(model), target, "tiny")
 
 
-def test_a_cpu_takes_six_dispatches_a_layer_and_no_copy():
+def test_a_cpu_takes_six_or_seven_dispatches_a_layer_and_no_copy():
     target = parse_target("cpu")
     stream = compile_module(traced(target), target, ["--compile-to=stream"]).decode()
-    assert stream.count("stream.cmd.dispatch") == 2 * (6 * TINY["num_hidden_layers"] + 4) + 2
+    assert stream.count("stream.cmd.dispatch") == (6 + 7) * TINY["num_hidden_layers"] + 2 * 4 + 2
     assert "stream.cmd.copy" not in stream
 
 
@@ -71,10 +71,18 @@ def test_plain_torch_ops_compile_between_fused_ones():
     def forward(_, tensors):
         return ops.Take()(torch.nn.functional.softplus(tensors[0]), tensors[1]) * 2
 
-    target, kinds = parse_target("cpu"), [TensorType((None, 5), "f32"), TensorType((None, 12), "i32")]
-    source = trace(torch.nn.Module(), {"f": program.EntryPoint(forward, kinds, "decode")}, target, "m")
+    target, kinds = (
+        parse_target("cpu"),
+        [TensorType((None, 5), "f32"), TensorType((None, 12), "i32")],
+    )
+    source = trace(
+        torch.nn.Module(), {"f": program.EntryPoint(forward, kinds, "decode")}, target, "m"
+    )
     given = torch.randn(3, 5), torch.tensor([[2] * 12, [0] * 12], dtype=torch.int32)
-    call, want = on_device(Device("local-task"), compile_module(source, target)), forward(None, given)
+    call, want = (
+        on_device(Device("local-task"), compile_module(source, target)),
+        forward(None, given),
+    )
     torch.testing.assert_close(call("f", given, [want])[0], want)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from sharkrun.export import ops
-from sharkrun.export.kernels import lookup, selection
+from sharkrun.export.kernels import lookup, selection, spans
 from sharkrun.export.kernels.cpu import attention as cpu_attention
 from sharkrun.export.kernels.cpu import embedding as cpu_embedding
 from sharkrun.export.kernels.cpu import probes as cpu_probes
@@ -23,12 +23,13 @@ Launch = Callable[[ops.Stage, Sequence[Any]], Any]
 
 # Each takes the team, the stage, its arguments and then its results.
 _Kernels = dict[type[ops.Stage], Callable[..., None]]
-_SHARED: _Kernels = {ops.Take: lookup.take, ops.Select: selection.select}
+_SHARED: _Kernels = {ops.Take: lookup.take, ops.Select: selection.select, spans.Merge: spans.merge}
 _CPU: _Kernels = _SHARED | {
     ops.Embed: cpu_embedding.embed,
     ops.Project: lambda team, *parts: cpu_product.project(team, Projection.of(*parts)),
     ops.RotateAndStore: cpu_store.rotate_and_store,
     ops.Attend: cpu_attention.attend,
+    spans.Spans: cpu_attention.spans,
     Read: cpu_probes.read,
     Multiply: cpu_probes.multiply,
 }
@@ -39,8 +40,7 @@ _GPU: _Kernels = _SHARED | {
     product.Tiled: lambda team, stage, *parts: product.tiled(team, Projection.of(stage.op, *parts)),
     ops.RotateAndStore: store.rotate_and_store,
     ops.Attend: attention.attend,
-    attention.Spans: attention.spans,
-    attention.Merge: attention.merge,
+    spans.Spans: attention.spans,
     Read: probes.read,
     Multiply: probes.multiply,
 }
@@ -50,16 +50,14 @@ def lower(
     target: Target, entry_point: str, launch: Launch, op: ops.Op, given: Sequence[Any]
 ) -> Any:
     """Launches the stages of an op. A GPU's `decode` is tuned for few rows, `prefill` for many."""
-    if target.isa:
-        return launch(op, given)
-    if isinstance(op, ops.Project) and entry_point == "prefill":
+    if isinstance(op, ops.Project) and entry_point == "prefill" and not target.isa:
         x, norm, *rest = given
         slices = product.Slices(op.matrix, target)
         prepared = launch(product.Prepare(op, slices.num_steps * slices.step_words), (x, norm))
         return launch(product.Tiled(op), (prepared, None, *rest))
     if isinstance(op, ops.Attend) and op.one_token_rows:
-        parts, cache = launch(attention.Spans(op), given)
-        return launch(attention.Merge(op), (parts, given[2])), cache
+        parts, cache = launch(spans.Spans(op), given)
+        return launch(spans.Merge(op), (parts, given[2])), cache
     return launch(op, given)
 
 
@@ -81,7 +79,7 @@ def generate(name: str, stage: ops.Stage, kinds: Sequence[ArgumentType], target:
 
 
 def _threads(stage: ops.Stage, target: Target) -> int:
-    if isinstance(stage, ops.Attend | attention.Spans | attention.Merge):
+    if isinstance(stage, ops.Attend | spans.Spans | spans.Merge):
         return attention.THREADS
     # One workgroup reads a whole row of logits.
     return 1024 if isinstance(stage, ops.Select) and not target.is_spirv else product.THREADS

@@ -1,8 +1,7 @@
 """Paged attention on a CPU.
 
 A workgroup takes one token and the query heads that share a KV head, so each key and value is
-loaded once for all of them. It walks the context in spans of absolute positions, with an online
-softmax. Nothing in it depends on the other tokens of the call.
+loaded once for all of them. Nothing in it depends on the other tokens of the call.
 """
 
 import math
@@ -10,130 +9,148 @@ import math
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.cpu.team import LANES, CpuTeam
 from sharkrun.export.kernels.paged import Place, locate
-from sharkrun.export.kernels.team import LOWEST, Strip
-from sharkrun.export.kernels.values import F32, INDEX, Value, concatenate
+from sharkrun.export.kernels.spans import SPAN, Spans, fades, merged, num_spans
+from sharkrun.export.kernels.team import LOWEST
+from sharkrun.export.kernels.values import F32, Value, concatenate
 from sharkrun.export.ops import Attend
-
-SPAN = 128
 
 
 def attend(
     team: CpuTeam, op: Attend, q: Buffer, cache: Buffer, rows: Buffer, layer: Value, out: Buffer
 ) -> None:
-    kernel, dim = team.kernel, op.paging.head_dim
-    sharing = op.num_heads // op.paging.num_kv_heads
-    group = max(n for n in range(1, team.num_accumulators + 1) if sharing % n == 0)
+    kernel, dim, group = team.kernel, op.paging.head_dim, _group(team, op)
     token, part = team.grid(q.size(0), op.num_heads // group)
-    place = locate(team, op, token, cache, rows, layer)
-    base = (token * op.num_heads + part * group) * dim
-    heads = _Heads(team, op, cache, place, part * group // sharing, group)
+    place, first_head = locate(team, op, token, cache, rows, layer), part * group
+    heads, size = _Heads(team, op, q, place, token, first_head), dim + 2
+    fresh, running = (kernel.local(group * size, F32) for _ in range(2))
+    with kernel.loop(0, group * size) as at:
+        running[at] = (at % size).equals(dim).where(kernel.constant(LOWEST, F32), 0.0)
 
-    first = place.first_seen(op.window)
-    with kernel.loop(first // SPAN * SPAN, place.position + 1, SPAN) as span:
-        low, stop = first.max(span), (place.position + 1).min(span + SPAN)
-        heads.score(q, base, span, low, stop)
-        heads.soften(stop - span)
-        heads.gather_values(span, low, stop)
-    heads.store(out, base)
+    with kernel.loop(place.first_seen(op.window) // SPAN * SPAN, place.position + 1, SPAN) as span:
+        heads.weigh(span, fresh, span * 0)
+        with kernel.loop(0, group * size, size) as at:
+            old, new = running[at + dim], fresh[at + dim]
+            both = fades(team, op, old, new)
+            running[at + dim] = new.max(old)
+            running[at + dim + 1] = merged(team, running[at + dim + 1], fresh[at + dim + 1], both)
+            with team.across(dim) as strip:
+                before, added = (team.load(each, at, strip) for each in (running, fresh))
+                team.store(running, at, strip, merged(team, before, added, both))
+    with kernel.loop(0, group) as head, team.across(dim) as strip:
+        value = team.load(running, head * size, strip) / running[head * size + (dim + 1)]
+        team.store(out, (token * op.num_heads + first_head + head) * dim, strip, value)
+
+
+def spans(
+    team: CpuTeam, stage: Spans, q: Buffer, cache: Buffer, rows: Buffer, layer: Value, out: Buffer
+) -> None:
+    op, group = stage.op, _group(team, stage.op)
+    span, part, token = team.grid(num_spans(op, rows), op.num_heads // group, q.size(0))
+    place = locate(team, op, token, cache, rows, layer)
+    is_seen = (span * SPAN <= place.position) & (span >= place.first_seen(op.window) // SPAN)
+    with team.kernel.when(is_seen):
+        start = (token * out.size(1) + span) * out.fixed(2) + part * (
+            group * (op.paging.head_dim + 2)
+        )
+        _Heads(team, op, q, place, token, part * group).weigh(span * SPAN, out, start)
+
+
+def _group(team: CpuTeam, op: Attend) -> int:
+    sharing = op.num_heads // op.paging.num_kv_heads
+    return max(n for n in range(1, min(team.num_accumulators, 8) + 1) if sharing % n == 0)
 
 
 class _Heads:
-    """The running softmax of a group of query heads."""
+    """Its inner loops take a register at a time, or they would run out of them."""
 
     def __init__(
-        self, team: CpuTeam, op: Attend, cache: Buffer, place: Place, kv_head: Value, group: int
+        self, team: CpuTeam, op: Attend, q: Buffer, place: Place, token: Value, first_head: Value
     ) -> None:
-        self.team, self.kernel, self.paging = team, team.kernel, op.paging
-        self.cache, self.place, self.kv_head, self.group = cache, place, kv_head, group
-        self.padded_dim = -(-op.paging.head_dim // LANES) * LANES
+        self.team, self.kernel, self.op, self.paging = team, team.kernel, op, op.paging
+        self.q, self.place, self.cache, self.group = q, place, place.cache, _group(team, op)
+        self.base = (token * op.num_heads + first_head) * op.paging.head_dim
+        self.kv_head = first_head // (op.num_heads // op.paging.num_kv_heads)
         self.run = math.gcd(op.paging.page_size, LANES)  # Aligned positions that share a page.
-        self.abreast = max(n for n in (1, 2, 4) if n * group <= team.num_accumulators)
-        self.scores = self.kernel.local(group * SPAN, F32)
-        self.sums = self.kernel.local(group * self.padded_dim, F32)
-        self.highest = self.kernel.local(group, F32)
-        self.totals = self.kernel.local(group * LANES, F32)
-        zeros = self.kernel.constant(0.0, F32 * LANES)
-        with self.kernel.loop(0, group * self.padded_dim, LANES) as at:
-            self.sums[at] = zeros
-        with self.kernel.loop(0, group) as head:
-            self.highest[head], self.totals[head * LANES] = LOWEST, zeros
+        abreast = max(n for n in (1, 2, 4) if n * self.group <= team.num_accumulators)
+        self.step, self.lanes = abreast * LANES, team.isa.lanes
+        self.scores = self.kernel.local(self.group * SPAN, F32)
 
-    def score(self, q: Buffer, base: Value, span: Value, low: Value, stop: Value) -> None:
-        """Unwritten slots may hold anything, even NaN, so their scores are replaced outright."""
+    def weigh(self, span: Value, out: Buffer, start: Value) -> None:
+        """Writes what `Spans` holds for these heads and one span."""
+        low = self.place.first_seen(self.op.window).max(span)
+        stop = (self.place.position + 1).min(span + SPAN)
+        self._score(span, stop)
+        self._soften(low - span, stop - span, out, start + self.paging.head_dim)
+        self._gather_values(span, low, stop, out, start)
+
+    def _score(self, span: Value, stop: Value) -> None:
         team, kernel, paging, cache = self.team, self.kernel, self.paging, self.cache
-        tiles, heads = range(self.abreast), range(self.group)
-        step = self.abreast * LANES
-        with kernel.loop(span, stop, step) as position:
+        pieces, heads = range(0, self.step, self.lanes), range(self.group)
+        length = min(self.run, self.lanes)
+        with kernel.loop(span, stop, self.step) as position:
             runs = [
-                [
-                    self.place.keys(self.kv_head, position + at)
-                    for at in range(t, t + LANES, self.run)
-                ]
-                for t in range(0, step, LANES)
+                self.place.keys(self.kv_head, position + at) for at in range(0, self.step, self.run)
             ]
-            values = [self.place.values(self.kv_head, position + t * LANES) for t in tiles]
-            dots = {(h, t): team.variable(0.0) for h in heads for t in tiles}
-            with kernel.loop(0, paging.head_dim) as d:
-                for t in tiles:
-                    cache.prefetch(values[t] + d * LANES)
-                    parts = [cache.load(at + d * paging.page_size, self.run) for at in runs[t]]
-                    keys = team.widen(concatenate(parts), paging.kind)
-                    for h in heads:
-                        dots[h, t].set(
-                            team.fma(keys, q[base + h * paging.head_dim + d], dots[h, t])
+            values = [
+                self.place.values(self.kv_head, position + at) for at in range(0, self.step, LANES)
+            ]
+            dots = {(h, at): kernel.variable(0.0, F32 * self.lanes) for h in heads for at in pieces}
+            with kernel.loop(0, paging.head_dim, 2) as pair:
+                for ahead in values:
+                    cache.prefetch(ahead + pair * LANES)
+                for d in (pair, pair + 1):
+                    queries = [self.q[self.base + h * paging.head_dim + d] for h in heads]
+                    for first in pieces:
+                        slots = (
+                            divmod(at, self.run) for at in range(first, first + self.lanes, length)
                         )
-            for (h, t), dot in dots.items():
-                index = team.lane + (position + t * LANES)
-                score = ((index >= low) & (index < stop)).where(dot * paging.head_dim**-0.5, LOWEST)
-                self.scores[position - span + (h * SPAN + t * LANES)] = score
+                        parts = [
+                            cache.load(runs[r] + d * paging.page_size + at, length)
+                            for r, at in slots
+                        ]
+                        keys = team.widen(concatenate(parts), paging.kind)
+                        for h in heads:
+                            dots[h, first].set(team.fma(keys, queries[h], dots[h, first]))
+            for (h, at), dot in dots.items():
+                self.scores[position - span + (h * SPAN + at)] = dot
 
-    def soften(self, length: Value) -> None:
-        """Turns the span's scores into weights, and rescales what came before to match."""
-        team, kernel, scores = self.team, self.kernel, self.scores
+    def _soften(self, low: Value, stop: Value, out: Buffer, start: Value) -> None:
+        """Unwritten slots may hold anything, even NaN, so their scores are replaced outright."""
+        team, kernel, scores, dim = self.team, self.kernel, self.scores, self.paging.head_dim
         with kernel.loop(0, self.group) as head:
-            start, before = head * SPAN, self.highest[head]
-            running = kernel.variable(before.splat(LANES))
-            with kernel.loop(start, start + length, LANES) as at:
-                running.set(scores.load(at, LANES).max(running))
-            self.highest[head] = highest = running.reduce(Value.max)
-            added = team.variable(0.0)
-            with kernel.loop(start, start + length, LANES) as at:
-                scores[at] = weights = team.exp(scores.load(at, LANES) - highest)
-                added.set(added + weights)
-            fade = team.exp(before - highest)
-            self.totals[head * LANES] = team.fma(self.totals.load(head * LANES, LANES), fade, added)
-            with kernel.loop(head * self.padded_dim, (head + 1) * self.padded_dim, LANES) as at:
-                self.sums[at] = self.sums.load(at, LANES) * fade
+            running, total = team.variable(LOWEST), team.variable(0.0)
+            with kernel.loop(0, stop, LANES) as at:
+                is_seen = (team.lane + at >= low) & (team.lane + at < stop)
+                score = is_seen.where(scores.load(head * SPAN + at, LANES), LOWEST)
+                scores[head * SPAN + at] = score
+                running.set(score.max(running))
+            top = running.reduce(Value.max)
+            with kernel.loop(head * SPAN, head * SPAN + stop, LANES) as at:
+                scores[at] = weights = team.exp((scores.load(at, LANES) - top) * dim**-0.5)
+                total.set(total + weights)
+            out[start + head * (dim + 2)], out[start + head * (dim + 2) + 1] = top, team.sum(total)
 
-    def gather_values(self, span: Value, low: Value, stop: Value) -> None:
-        team, kernel, paging = self.team, self.kernel, self.paging
-        dim, run = paging.head_dim, self.run
-        for first_dim in range(0, dim, self.abreast * LANES):
-            dims = range(first_dim, min(first_dim + self.abreast * LANES, dim), LANES)
-            places = {(h, d): h * self.padded_dim + d for h in range(self.group) for d in dims}
-            sums = {key: kernel.variable(self.sums.load(at, LANES)) for key, at in places.items()}
+    def _gather_values(
+        self, span: Value, low: Value, stop: Value, out: Buffer, base: Value
+    ) -> None:
+        team, kernel, dim, run = self.team, self.kernel, self.paging.head_dim, self.run
+        lanes, heads = math.gcd(dim, self.lanes), range(self.group)
+        step = self.step // self.lanes * lanes
+        for first_dim in range(0, dim, step):
+            dims = range(first_dim, min(first_dim + step, dim), lanes)
+            sums = {(h, d): kernel.variable(0.0, F32 * lanes) for h in heads for d in dims}
             with kernel.loop(low // run * run, stop, run) as start:
                 values = self.place.values(self.kv_head, start)
                 ahead = self.place.keys(self.kv_head, start + SPAN)
                 with kernel.loop(start.max(low) - start, (stop - start).min(run)) as slot:
+                    weights = [self.scores[start - span + slot + h * SPAN] for h in heads]
                     for d in dims:
                         if d % (2 * LANES) == 0:
                             self.cache.prefetch(ahead + slot * dim + d)
-                        stored = team.load(self.cache, values + slot * dim, self._dims(d))
-                        value = team.widen(stored, paging.kind)
-                        for h in range(self.group):
-                            weight = self.scores[start - span + slot + h * SPAN]
-                            sums[h, d].set(team.fma(value, weight, sums[h, d]))
-            for key, at in places.items():
-                self.sums[at] = sums[key]
-
-    def store(self, out: Buffer, base: Value) -> None:
-        team, dim = self.team, self.paging.head_dim
-        with self.kernel.loop(0, self.group) as head:
-            total = team.sum(self.totals.load(head * LANES, LANES))
-            with team.across(dim) as strip:
-                sums = self.sums.load(head * self.padded_dim + strip.start, LANES)
-                team.store(out, base + head * dim, strip, sums / total)
-
-    def _dims(self, first: int) -> Strip:
-        return self.team.strip(self.kernel.constant(first, INDEX), self.paging.head_dim)
+                        value = team.widen(
+                            self.cache.load(values + slot * dim + d, lanes), self.paging.kind
+                        )
+                        for h in heads:
+                            sums[h, d].set(team.fma(value, weights[h], sums[h, d]))
+            for (h, d), total in sums.items():
+                out[base + (h * (dim + 2) + d)] = total

@@ -1,19 +1,17 @@
 """Exact integer sums of products, for 16 columns at once."""
 
 from sharkrun.export.kernels.cpu.team import LANES, CpuTeam
-from sharkrun.export.kernels.values import I16, I32, Value, concatenate, intrinsic
+from sharkrun.export.kernels.values import I16, I32, Operand, Value, concatenate, intrinsic
 
 
 class PairDot:
     """Each column has a pair of i16."""
 
-    products = 2 * LANES
-
-    def __init__(self, team: CpuTeam) -> None:
+    def __init__(self, team: CpuTeam, start: Operand = 0) -> None:
         self._isa, kernel = team.isa, team.kernel
         # With no instruction that adds a pair, its two products are summed apart until the end.
-        lanes = LANES if self._isa.pair_dot else 2 * LANES
-        self._sums = kernel.variable(0, I32 * lanes)
+        self._start = kernel.coerce(start, I32 * LANES)
+        self._sums = kernel.variable(self._start if self._isa.pair_dot else 0, I32 * (2 * LANES))
 
     def add(self, a: Value, b: Value) -> None:
         isa, sums = self._isa, self._sums
@@ -23,16 +21,15 @@ class PairDot:
             sums.set(sums + a.to(I32) * b.to(I32))
 
     def total(self) -> Value:
-        return _fold_neighbours(self._sums)
+        return self._sums if self._isa.pair_dot else _fold_neighbours(self._sums) + self._start
 
 
 class QuadDot:
     """Each column has four bytes: of `a` from 0 to 15, and of `b` signed. It holds eight `add`s."""
 
-    products, max_adds = 4 * LANES, 8
-
-    def __init__(self, team: CpuTeam) -> None:
+    def __init__(self, team: CpuTeam, start: Operand = 0) -> None:
         self._isa, self._kernel = isa, kernel = team.isa, team.kernel
+        self._start = kernel.coerce(start, I32 * LANES)
         narrow = I16 * (2 * LANES if isa.quad_dot else 4 * LANES)
         self._sums = kernel.variable(0, I32 * LANES if isa.dots_accumulate else narrow)
 
@@ -46,9 +43,9 @@ class QuadDot:
     def total(self) -> Value:
         isa, sums = self._isa, self._sums
         if isa.quad_dot and not isa.dots_accumulate:
-            zeros, ones = self._kernel.constant(0, I32 * LANES), self._kernel.constant(1, sums.type)
-            return _apply(isa.pair_dot, False, LANES // isa.lanes, zeros, sums, ones)
-        return _fold_neighbours(sums.to(I32))
+            ones = self._kernel.constant(1, sums.type)
+            return _apply(isa.pair_dot, False, LANES // isa.lanes, self._start, sums, ones)
+        return _fold_neighbours(sums.to(I32)) + self._start
 
 
 def _apply(name: str, accumulates: bool, num_registers: int, *operands: Value) -> Value:

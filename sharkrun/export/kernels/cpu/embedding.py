@@ -5,7 +5,7 @@ from sharkrun.export.kernels.cpu.team import CpuTeam
 from sharkrun.export.kernels.lookup import token_at
 from sharkrun.export.kernels.values import F32, I32, INDEX, Value
 from sharkrun.export.ops import Embed
-from sharkrun.export.packing import SCALE_WORDS, TILE, Matrix
+from sharkrun.export.packing import BITS, SCALE_WORDS, TILE, Matrix
 from sharkrun.export.quantise import BLOCK
 
 
@@ -29,13 +29,13 @@ def _read(team: CpuTeam, matrix: Matrix, words: Buffer, column: Value, index: Va
 
     if matrix.kind == "f32":
         return team.gather(words, base, index * TILE + within).view(F32)
-    if not matrix.is_quantised:
-        return team.widen(half(index * (TILE // 2), within), matrix.kind)
-    block = index // BLOCK * matrix.block_words
-    if matrix.kind == "q4":
-        word = team.gather(words, base, block + SCALE_WORDS + index % BLOCK // 8 * TILE + within)
-        code = (word >> index % 4 * 8 + (index & 4) & 15) - 8
-    else:
-        pair = half(block + SCALE_WORDS + index % BLOCK // 2 * (TILE // 2), within)
-        code = (pair << (24 - ((index & 1) << 3))).shift_signed(24)
+    if matrix.kind == "f16":
+        return team.widen(half(index * (TILE // 2), within), "f16")
+    if matrix.kind == "bf16":
+        return team.widen(half(index // 2 * TILE + within, index & 1), "bf16")
+    bits, block = BITS[matrix.kind], index // BLOCK * matrix.block_words
+    per_word, count = 32 // bits, 16 // bits
+    word = team.gather(words, base, block + SCALE_WORDS + index % BLOCK // per_word * TILE + within)
+    shift = index % count * (2 * bits) + index % per_word // count * bits
+    code = (word >> shift & (1 << bits) - 1) - (1 << bits - 1)
     return code.to(F32) * team.widen(half(block, within), "f16")

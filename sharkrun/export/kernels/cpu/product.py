@@ -132,8 +132,12 @@ class _FloatProduct(_Product):
                     at = (tile + t) * matrix.tile_words + (first + step) * words
                     if step * words % _LINE_WORDS == 0:
                         weight.prefetch(at + _PREFETCH_WORDS)
-                    stored = weight.load(at, words).view(F32 if matrix.kind == "f32" else I16)
-                    columns.append(team.widen(stored, matrix.kind))
+                    if matrix.kind == "bf16":
+                        both = weight.load(at - step * words, TILE)
+                        columns.append((both & -0x10000 if step else both << 16).view(F32))
+                    else:
+                        stored = weight.load(at, words).view(F32 if matrix.kind == "f32" else I16)
+                        columns.append(team.widen(stored, matrix.kind))
                 for (r, t), total in sums.items():
                     x = self.inputs[(row + r) * self.width + first + step]
                     total.set(team.fma(columns[t], x, total))
@@ -150,7 +154,7 @@ class _IntegerProduct(_Product):
         self.block_words, num_blocks = BLOCK * self.code.bits // 32, self.matrix.num_blocks
         self.words = self.kernel.local(self.band_size * num_blocks * self.block_words, I32)
         self.scales = self.kernel.local(self.band_size * num_blocks, F32)
-        self.excess = self.kernel.local(self.band_size * num_blocks, I32)  # From q4's offset.
+        self.starts = self.kernel.local(self.band_size * num_blocks, I32)  # Undo the codes' offset.
 
     def prepare(self, row: Value, source: Value) -> None:
         scale, num_blocks = self.norm_scale(source), self.matrix.num_blocks
@@ -162,21 +166,20 @@ class _IntegerProduct(_Product):
             rounded = self.team.fma(x, top / largest, 1.5 * 2**23).view(I32) - 0x4B400000
             self.words[at * self.block_words] = rounded.to(self.code).view(I32)
             self.scales[at] = largest * (1 / top)
-            if self.is_q4:
-                self.excess[at] = self.team.sum(rounded) * 8
+            self.starts[at] = self.team.sum(rounded) * (-8 if self.is_q4 else -128)
 
     def multiply(
         self, row: Value, num_rows: int, tile: Value, num_tiles: int
     ) -> dict[tuple[int, int], Variable]:
         team, kernel, matrix, weight = self.team, self.kernel, self.matrix, self.job.shards[0]
-        sums = self.zeros(num_rows, num_tiles)
+        sums, kind = self.zeros(num_rows, num_tiles), QuadDot if self.is_q4 else PairDot
         with kernel.loop(0, matrix.num_blocks) as block:
             starts = [
                 (tile + t) * matrix.tile_words + block * matrix.block_words
                 for t in range(num_tiles)
             ]
             blocks = [(row + r) * matrix.num_blocks + block for r in range(num_rows)]
-            dots = {place: (QuadDot if self.is_q4 else PairDot)(team) for place in sums}
+            dots = {(r, t): kind(team, self.starts[blocks[r]]) for r, t in sums}
             with kernel.loop(0, self.block_words // 2) as line:
                 places = [at + SCALE_WORDS + line * _LINE_WORDS for at in starts]
                 for at in places:
@@ -188,14 +191,13 @@ class _IntegerProduct(_Product):
                         dot.add(codes[t], word.splat(LANES).view(self.code))
             scales = [team.widen(weight.load(at, SCALE_WORDS).view(I16), "f16") for at in starts]
             for (r, t), total in sums.items():
-                exact = dots[r, t].total()
-                exact = exact - self.excess[blocks[r]] if self.is_q4 else exact
-                total.set(team.fma(exact.to(F32), scales[t] * self.scales[blocks[r]], total))
+                scale = scales[t] * self.scales[blocks[r]]
+                total.set(team.fma(dots[r, t].total().to(F32), scale, total))
         return sums
 
     def codes(self, line: Value, half: int) -> Value:
         """Of a cache line of weights, the half that multiplies one word of a row."""
-        weight = self.job.shards[0]
+        words = self.job.shards[0].load(line, _LINE_WORDS)
         if self.is_q4:
-            return (weight.load(line, _LINE_WORDS) >> 4 * half & 0x0F0F0F0F).view(I8)
-        return weight.load(line + half * TILE // 2, TILE // 2).view(I8).to(I16)
+            return (words >> 4 * half & 0x0F0F0F0F).view(I8)
+        return words.view(I16) >> 8 if half else words.view(I16) & 0xFF

@@ -1,13 +1,6 @@
-"""Paged attention on a GPU.
-
-A workgroup takes a tile of queries that share a row and a KV head. Each span of absolute positions
-gets a softmax of its own, and spans are merged in order. For `prefill` a workgroup walks its spans.
-For `decode` each span has a workgroup, and a second kernel merges them with the same arithmetic.
-"""
+"""Paged attention on a GPU. A workgroup takes a tile of queries that share a row and a KV head."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
 
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.gpu.matrix import (
@@ -21,37 +14,15 @@ from sharkrun.export.kernels.gpu.matrix import (
 )
 from sharkrun.export.kernels.gpu.team import GpuTeam, fold
 from sharkrun.export.kernels.paged import Place, find_row, first_seen, locate, position_in
+from sharkrun.export.kernels.spans import SPAN, Spans, fades, merged, num_spans
 from sharkrun.export.kernels.team import LOWEST
 from sharkrun.export.kernels.values import F32, I32, INDEX, Value
-from sharkrun.export.ops import Attend, Shapes, Stage
+from sharkrun.export.ops import Attend
 from sharkrun.runtime.signature import Row
 
-THREADS = SPAN = 128
+THREADS = SPAN
 _GROUP = 16  # Positions whose softmax one thread takes.
 _NUM_GROUPS = SPAN // _GROUP
-_MERGED_AT_ONCE = 8  # Spans whose loads are in flight together.
-
-
-@dataclass(frozen=True)
-class Spans(Stage):
-    """For each token, span and head: the weighted values, highest score and total weight."""
-
-    op: Attend
-    passes_on = 1
-
-    def results(self, *arguments: Any) -> Shapes:
-        q, _, rows, _ = arguments
-        # At least 2, or torch would fix the dimension.
-        num_spans = rows.shape[1] * self.op.paging.page_size // SPAN + 2
-        return [((q.shape[0], num_spans, self.op.num_heads * (self.op.paging.head_dim + 2)), "f32")]
-
-
-@dataclass(frozen=True)
-class Merge(Stage):
-    op: Attend
-
-    def results(self, *arguments: Any) -> Shapes:
-        return self.op.results(*arguments)
 
 
 def attend(
@@ -86,13 +57,13 @@ def attend(
             fresh = tile.weigh(span)
             for query in team.shares(size):
                 top, weight = tile.summary(query)
-                shared[query], shared[query + size] = fades = _fades(team, op, highest, top)
+                shared[query], shared[query + size] = both = fades(team, op, highest, top)
                 highest.set(top.max(highest))
-                total.set(_merged(team, total, weight, fades))
+                total.set(merged(team, total, weight, both))
             team.barrier()
             for (key, register), (_, query) in tile.outputs().items():
-                running, fades = sums[key][register], (shared[query], shared[query + size])
-                running.set(_merged(team, running, fresh[key][register], fades))
+                running, both = sums[key][register], (shared[query], shared[query + size])
+                running.set(merged(team, running, fresh[key][register], both))
         team.barrier()
         for query in team.shares(size):
             shared[query] = total
@@ -110,8 +81,7 @@ def spans(
     columns = choose(team.target, op.paging.kind)[0].columns
     size = min(-(-sharing // columns) * columns, _largest_tile(team, op))
     per_head = -(-sharing // size)
-    num_spans = ((rows.size(1) - Row.PAGES) * op.paging.page_size + (SPAN - 1)) // SPAN
-    span, part, token = team.grid(num_spans, op.paging.num_kv_heads * per_head, q.size(0))
+    span, part, token = team.grid(num_spans(op, rows), op.paging.num_kv_heads * per_head, q.size(0))
     place = locate(team, op, token, cache, rows, layer)
     with kernel.when(
         (span * SPAN <= place.position) & (span >= place.first_seen(op.window) // SPAN)
@@ -131,37 +101,6 @@ def spans(
                 out[start(query) + d.to(INDEX)] = sums[key][register]
         with kernel.when(team.lane < count):
             out[start(team.lane) + dim], out[start(team.lane) + (dim + 1)] = tile.summary(team.lane)
-
-
-def merge(team: GpuTeam, stage: Merge, parts: Buffer, rows: Buffer, out: Buffer) -> None:
-    kernel, op, dim = team.kernel, stage.op, stage.op.paging.head_dim
-    head, token = team.grid(op.num_heads, parts.size(0))
-    position = position_in(op, rows, token.min(rows.size(0) - 1), token)
-    first = first_seen(position, op.window) // SPAN
-    last = (position // SPAN).min(parts.size(1) - 1)
-    for d in team.shares(dim):
-        highest, total, value = (kernel.variable(each) for each in (LOWEST, 0.0, 0.0))
-        with kernel.loop(first, last + 1, _MERGED_AT_ONCE) as start:
-            for span in (start + at for at in range(_MERGED_AT_ONCE)):
-                base = (token * parts.size(1) + span.min(last)) * parts.fixed(2) + head * (dim + 2)
-                top = (span <= last).where(parts[base + dim], LOWEST)
-                fades = _fades(team, op, highest, top)
-                highest.set(top.max(highest))
-                total.set(_merged(team, total, parts[base + (dim + 1)], fades))
-                value.set(_merged(team, value, parts[base + d.to(INDEX)], fades))
-        out[(token * op.num_heads + head) * dim + d.to(INDEX)] = value / total
-
-
-def _fades(team: GpuTeam, op: Attend, old: Value, new: Value) -> tuple[Value, Value]:
-    """From two highest scores. A span that a query cannot see gives exactly 1 and 0."""
-    first, second = (
-        team.exp((each - new.max(old)) * op.paging.head_dim**-0.5) for each in (old, new)
-    )
-    return first, second
-
-
-def _merged(team: GpuTeam, old: Value, new: Value, fades: tuple[Value, Value]) -> Value:
-    return team.fma(old, fades[0], new * fades[1])
 
 
 def _largest_tile(team: GpuTeam, op: Attend) -> int:
