@@ -13,8 +13,8 @@ Within a tile, the order suits the family of targets:
     gpu                [as many inputs as fill 16 bytes][column][4 words], then, if quantised,
                        [block][8 words]: the scales of columns c and c + 8
 
-Codes are offset to be unsigned. A shift and a mask of a word give those of neighbouring inputs: two in
-its halves, or for a CPU's q4, four in its bytes.
+Codes are offset to be unsigned. A shift and a mask of a word give those of neighbouring inputs:
+two in its halves, or for a CPU's q4, four in its bytes.
 """
 
 from dataclasses import dataclass, replace

@@ -224,3 +224,17 @@ def test_a_trace_has_requests_chunks_preemptions_and_pages(tmp_path):
 
 def test_control_characters_cannot_reach_a_terminal():
     assert inert("a\x1b[2J\x9b\tb\n") == "a\\x1b[2J\\x9b\tb\n"
+
+
+def test_bench_reports_the_jobs_that_fit_with_their_limits_and_kernels():
+    done = sharkrun("bench", "--vmfb", tiny_bundle(), "--rounds=1", "--profile", "--json")
+    results = json.loads(done.stdout)
+    assert "Skipping prefill, 512 tokens" in done.stderr
+    one, many = results["jobs"]
+    assert (one["name"], many["name"]) == ("decode, one sequence", "decode, 16 sequences")
+    assert min(*one["tokens_a_second"], one["limit"], results["bytes_a_second"]) > 0
+    assert one["kernels"].keys() >= {"qkv", "attention", "out", "gate_up", "down", "selection"}
+    assert many["kernels"]["head"]["operations"] == 16 * 2 * 301 * 72
+    assert one["kernels"]["down"]["operations"] == 2 * 2 * 100 * 72
+    text = sharkrun("bench", "--vmfb", tiny_bundle(), "--rounds=1", "--profile").stdout
+    assert "GB/s" in text and "gate_up" in text and "Outside the VMFB" in text

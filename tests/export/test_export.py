@@ -26,7 +26,9 @@ from sharkrun.export.target_names import parse_target
 from sharkrun.export.trace import trace
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.device import Device
+from tests.export.kernel_cases import cases
 from tests.export.kernel_checks import on_device
+from tests.export.kernel_harness import entry_point
 from tests.support import (
     ROOT,
     TINY,
@@ -89,17 +91,19 @@ def test_plain_torch_ops_compile_between_fused_ones():
 @pytest.mark.parametrize(
     ("name", "instruction"),
     [
-        ("avx2", r"vpmaddwd.*ymm"),
-        ("avx512", r"vpmaddwd.*zmm"),
-        ("avx512vnni", r"vpdpwssd.*zmm"),
+        ("avx2", r"vpmaddwd.*ymm[^!]*vpmaddubsw.*ymm"),
+        ("avx512", r"vpmaddwd.*zmm[^!]*vpmaddubsw.*zmm"),
+        ("avx512vnni", r"vpdpwssd.*zmm[^!]*vpdpbusd.*zmm"),
         ("neon", r"smlal2?\s+v"),
     ],
 )
 def test_each_instruction_set_uses_its_own_multiply(name, instruction, tmp_path):
     target = parse_target(f"cpu:{name}")
-    compile_module(
-        traced(target), target, [f"--iree-hal-dump-executable-intermediates-to={tmp_path}"]
-    )
+    entries = {
+        case: entry_point(cases("cpu")[case]) for case in ("project_q8_odd", "project_q4_deep")
+    }
+    source = trace(torch.nn.Module(), entries, target, "products")
+    compile_module(source, target, [f"--iree-hal-dump-executable-intermediates-to={tmp_path}"])
     assert re.search(instruction, "".join(path.read_text() for path in tmp_path.glob("*.s")))
 
 

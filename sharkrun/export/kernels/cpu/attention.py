@@ -95,22 +95,20 @@ class _Heads:
                 self.place.values(self.kv_head, position + at) for at in range(0, self.step, LANES)
             ]
             dots = {(h, at): kernel.variable(0.0, F32 * self.lanes) for h in heads for at in pieces}
-            with kernel.loop(0, paging.head_dim, 2) as pair:
+            with kernel.loop(0, paging.head_dim) as d:
                 for ahead in values:
-                    cache.prefetch(ahead + pair * LANES)
-                for d in (pair, pair + 1):
-                    queries = [self.q[self.base + h * paging.head_dim + d] for h in heads]
-                    for first in pieces:
-                        slots = (
-                            divmod(at, self.run) for at in range(first, first + self.lanes, length)
-                        )
-                        parts = [
-                            cache.load(runs[r] + d * paging.page_size + at, length)
-                            for r, at in slots
-                        ]
-                        keys = team.widen(concatenate(parts), paging.kind)
-                        for h in heads:
-                            dots[h, first].set(team.fma(keys, queries[h], dots[h, first]))
+                    cache.prefetch(ahead + d * LANES)
+                queries = [self.q[self.base + h * paging.head_dim + d] for h in heads]
+                for first in pieces:
+                    slots = (
+                        divmod(at, self.run) for at in range(first, first + self.lanes, length)
+                    )
+                    parts = [
+                        cache.load(runs[r] + d * paging.page_size + at, length) for r, at in slots
+                    ]
+                    keys = team.widen(concatenate(parts), paging.kind)
+                    for h in heads:
+                        dots[h, first].set(team.fma(keys, queries[h], dots[h, first]))
             for (h, at), dot in dots.items():
                 self.scores[position - span + (h * SPAN + at)] = dot
 

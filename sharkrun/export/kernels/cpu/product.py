@@ -17,7 +17,7 @@ from sharkrun.export.quantise import BLOCK
 from sharkrun.runtime.signature import WORKER_MEMORY
 
 _LINE_WORDS = 16
-_PREFETCH_WORDS = 512
+_PREFETCH_WORDS = 1024
 
 
 def project(team: CpuTeam, job: Projection) -> None:
@@ -27,7 +27,7 @@ def project(team: CpuTeam, job: Projection) -> None:
     num_bands = (num_rows + (band_size - 1)) // band_size
     # Every run prepares its band again. One row waits on memory, so short runs cost it nothing
     # and keep threads evenly loaded; many rows need long ones.
-    few, some, many = (_num_runs(num_pairs, length) for length in (3, 8, 16))
+    few, some, many = (_num_runs(num_pairs, length) for length in (4, 8, 16))
     num_runs = (num_rows <= 2).where(kernel.constant(few, INDEX), some)
     num_runs = (num_bands <= 2).where(num_runs, many)
     band, run = team.grid(num_bands, num_runs)
@@ -40,7 +40,8 @@ def project(team: CpuTeam, job: Projection) -> None:
     sums = kernel.local(band_size * 2 * TILE, F32)  # [row][tile of the pair][column]
 
     def multiply(row: Value, num_rows: int, pair: Value) -> None:
-        together = 2 if 2 * num_rows <= product.tile_size else 1
+        # Memory serves one stream best, but a few chains of float sums would wait on each other.
+        together = 2 if 2 * num_rows <= product.tile_size and not matrix.is_quantised else 1
         with kernel.loop(0, 2, together) as side:
             totals = product.multiply(row, num_rows, pair * 2 + side, together)
             for (r, t), total in totals.items():
@@ -131,7 +132,9 @@ class _FloatProduct(_Product):
                 for t in range(num_tiles):
                     at = (tile + t) * matrix.tile_words + (first + step) * words
                     if step * words % _LINE_WORDS == 0:
-                        weight.prefetch(at + _PREFETCH_WORDS)
+                        weight.prefetch(
+                            at + (2 * matrix.tile_words if num_tiles > 1 else _PREFETCH_WORDS)
+                        )
                     if matrix.kind == "bf16":
                         both = weight.load(at - step * words, TILE)
                         columns.append((both & -0x10000 if step else both << 16).view(F32))
