@@ -41,10 +41,10 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=20_000, help="to score, at least")
     parser.add_argument("--text", type=Path, help="default: Python's language reference")
     given = parser.parse_args()
-    folder, threads = str(peers.checkpoint(given.model)), psutil.cpu_count(logical=False) or 1
+    threads = psutil.cpu_count(logical=False) or 1
     models: dict[str, Callable[[list[int]], Array]] = {}
     for weights, kv in (("f32", "f32"), ("q8", "f16"), ("q4", "f16")):
-        engine = Engine.load(cached_bundle(ExportOptions(folder, "cpu", weights, kv)), pages=64)
+        engine = Engine.load(cached_bundle(ExportOptions(given.model, "cpu", weights, kv)), pages=64)
         models[f"sharkrun {weights}"] = partial(ours, engine)
         if weights != "f32":
             models[f"llama.cpp {weights.upper()}_0"] = Llama(

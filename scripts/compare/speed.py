@@ -29,7 +29,8 @@ Rates = dict[str, list[float]]  # By contestant: tokens a second, in each round.
 
 def prepare(model: str, weights: str) -> dict[str, tuple[object, Path]]:
     """For each contestant, its Python and its model."""
-    vmfb = cached_bundle(ExportOptions(str(peers.checkpoint(model)), "cpu", weights))
+    source = str(peers.checkpoint(model)) if model == peers.RANDOM_1B else model
+    vmfb = cached_bundle(ExportOptions(source, "cpu", weights))
     files: dict[str, tuple[object, Path]] = {"sharkrun": (sys.executable, vmfb)}
     files |= dict.fromkeys(("llama", "llama_flash"), (sys.executable, peers.gguf(model, weights)))
     if weights == "q8" and model != peers.RANDOM_1B:
