@@ -38,6 +38,7 @@ class Engine:
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
         manifest = self._manifest = bundle.manifest
         self._ids = itertools.count()
+        drafter = load_drafter(options, manifest)
         with ExitStack() as on_failure:
             runner = LocalRunner(bundle, options)
             on_failure.callback(runner.close)
@@ -56,7 +57,6 @@ class Engine:
                 host_pages=runner.num_host_pages,
                 disk=options.disk_cache is not None,
             )
-            drafter = load_drafter(options, manifest, runner.num_pages)
             timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
         self._token_budget = runner.token_budget

@@ -4,7 +4,7 @@ import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -19,6 +19,7 @@ from sharkrun.scheduling.drafts import Lookup, Odds
 
 Select = Callable[[LlmTaskInput], list[Selection]]
 _PRIOR = 0.7  # That a draft model's token stands.
+_DRAFT_MEMORY, _DRAFT_BUDGET = 0.1, 256
 
 
 class Drafter(Protocol):
@@ -30,7 +31,8 @@ class Drafter(Protocol):
     def forget(self, task_id: Hashable) -> None: ...
 
 
-def load_drafter(options: EngineOptions, manifest: Manifest, num_pages: int) -> Drafter | None:
+def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
+    """Call it before the model is loaded, whose pool is sized from the memory that is left."""
     if options.speculate in (None, "ngram"):
         return LookupDrafter() if options.speculate else None
     if not os.fspath(options.speculate).endswith(VMFB):
@@ -42,10 +44,17 @@ def load_drafter(options: EngineOptions, manifest: Manifest, num_pages: int) -> 
             f"{manifest.vocab_size}: a draft model needs the same vocabulary"
         )
     is_alike = bundle.manifest.target.partition(":")[0] == manifest.target.partition(":")[0]
-    own = EngineOptions(device=options.device if is_alike else None, threads=options.threads)
-    if options.pages:
-        own = replace(own, pages=-(-num_pages * manifest.page_size // bundle.manifest.page_size))
-    return ModelDrafter(LocalRunner(bundle, own), bundle.manifest)
+    own = EngineOptions(
+        device=options.device if is_alike else None,
+        threads=options.threads,
+        pages=options.pages and -(-options.pages * manifest.page_size // bundle.manifest.page_size),
+        memory_fraction=_DRAFT_MEMORY,
+        token_budget=_DRAFT_BUDGET,
+    )
+    try:
+        return ModelDrafter(LocalRunner(bundle, own), bundle.manifest)
+    except SharkrunError as error:
+        raise SharkrunError(f"the draft model: {error}") from error
 
 
 class LookupDrafter:
@@ -132,7 +141,12 @@ class ModelDrafter:
         follower = self._followers.get(sequence[:2])
         chances = itertools.repeat(follower.odds.chance if follower else _PRIOR)
         room = max(self._manifest.max_context - len(sequence.tokens), 0)
-        return min(prices.worthwhile(chances, self._seconds), room)
+        length = prices.worthwhile(chances, self._seconds)
+        if not length:  # Only drafting corrects these estimates, so bad ones have to fade.
+            self._seconds *= 0.998
+            if follower:
+                follower.odds.forget()
+        return min(length, room)
 
     def _step(self, rows: list[LlmTaskInput], select: Select) -> list[int]:
         selections = [each for row in rows if row.num_logits for each in select(row)]
@@ -154,5 +168,3 @@ class ModelDrafter:
     def _drop(self, keys: list[tuple[Hashable, int]]) -> None:
         for key in keys:
             self._free += self._followers.pop(key).pages
-        if not self._followers:  # The next load may be lighter.
-            self._seconds /= 2 if keys else 1

@@ -32,7 +32,7 @@ def reference(model):
 def passages(model):
     """Six passages of 300 tokens: an opening each, continued by seeded draws."""
     sampling = Sampling(max_tokens=300, temperature=0.9, seed=0, ignore_eos=True)
-    with Engine.load(exported(model, weights="f32", kv="f32")) as engine:
+    with Engine.load(exported(model, weights="q8")) as engine:
         results = engine.generate(OPENINGS, sampling, raw=True)
     return [(each.prompt_token_ids + each.choices[0].token_ids)[:300] for each in results]
 
@@ -42,6 +42,7 @@ def prompts(model, lengths):
     return [text[300 * (number % 6) :][:length] for number, length in enumerate(lengths)]
 
 
+@pytest.mark.slow
 @both_models
 def test_f32_gives_the_greedy_tokens_of_transformers(model):
     some, worst = prompts(model, [5, 16, 17, 31, 64, 127, 129, 300, 700, 1500]), 0
@@ -65,7 +66,9 @@ def test_f32_gives_the_greedy_tokens_of_transformers(model):
 
 
 @both_models
-@pytest.mark.parametrize(("weights", "limit"), [(None, 5e-4), ("q8", 6e-3)])
+@pytest.mark.parametrize(
+    ("weights", "limit"), [pytest.param(None, 5e-4, marks=pytest.mark.slow), ("q8", 6e-3)]
+)
 def test_divergence_from_transformers(model, weights, limit):
     with Engine.load(exported(model, weights=weights)) as engine:
         # One more token, so that the last position is scored too.
@@ -82,7 +85,7 @@ def test_divergence_from_transformers(model, weights, limit):
 
 
 @both_models
-@pytest.mark.parametrize("weights", [None, "q8"])
+@pytest.mark.parametrize("weights", [pytest.param(None, marks=pytest.mark.slow), "q8"])
 def test_twenty_mixed_prompts_give_the_same_bits_under_any_load(model, weights):
     lengths = [1, 2, 3, 5, 8, 13, 15, 16, 17, 31, 32, 33, 36, 37, 47, 64, 73, 120, 128, 150]
     requests = [
@@ -109,7 +112,7 @@ def test_twenty_mixed_prompts_give_the_same_bits_under_any_load(model, weights):
 
 
 def test_the_command_line_answers_a_question_through_the_chat_template():
-    question, vmfb = "What is the capital of France?", exported(SMOL, weights=None)
+    question, vmfb = "What is the capital of France?", exported(SMOL, weights="q8")
     done = sharkrun("--vmfb", vmfb, "--prompt", question)
     assert (done.returncode, done.stderr) == (0, "")
     assert "Paris" in done.stdout and "<|" not in done.stdout
@@ -123,6 +126,7 @@ def test_the_command_line_answers_a_question_through_the_chat_template():
     assert text.text == done.stdout.partition(" Paris")[0]
 
 
+@pytest.mark.slow
 def test_every_policy_preemption_and_tier_gives_the_same_bits(tmp_path):
     first, second, third = prompts(SMOL, [70, 60, 50])
     sampling = Sampling(max_tokens=24, ignore_eos=True, logprobs=1, temperature=0.9, seed=4, n=2)
@@ -153,6 +157,7 @@ def test_every_policy_preemption_and_tier_gives_the_same_bits(tmp_path):
     assert stats["disk_hit_pages"] and cached == whole_pages
 
 
+@pytest.mark.slow
 def test_perplexity_at_f32_is_that_of_transformers(tmp_path):
     # AutoTokenizer would drop the step of this tokenizer.json that splits digits off.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)

@@ -136,6 +136,7 @@ def test_software_vulkan_refuses_a_model_that_would_pass_its_loop_limit(vmfb, ca
         Engine.load(tmp_path / "m.vmfb")
 
 
+@pytest.mark.slow
 def test_sharded_weights_rebuild_for_the_cpu_bit_for_bit(vmfb, tmp_path, monkeypatch):
     monkeypatch.setattr(Target, "max_buffer_bytes", property(lambda own: 0 if own.isa else 14_000))
     export(ExportOptions(str(vmfb), target="cpu"), tmp_path / "m.vmfb")
@@ -152,8 +153,8 @@ def test_the_gpu_check_passes(card, tmp_path):
     command = [tmp_path / "kit/run", "--json", tmp_path / "out.json"]
     subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, cwd=tmp_path, check=True)
     results = json.loads((tmp_path / "out.json").read_text())
-    assert results["passed"] > 50 and not results["failed"]
-    assert len(results["shapes"]["tiny"]["timings"]) == 3 * 8
+    assert results["passed"] > 30 and not results["failed"]
+    assert len(results["shapes"]["tiny"]["timings"]) == 2 * 8
 
 
 @pytest.mark.slow

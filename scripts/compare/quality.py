@@ -44,7 +44,9 @@ def main() -> None:
     threads = psutil.cpu_count(logical=False) or 1
     models: dict[str, Callable[[list[int]], Array]] = {}
     for weights, kv in (("f32", "f32"), ("q8", "f16"), ("q4", "f16")):
-        engine = Engine.load(cached_bundle(ExportOptions(given.model, "cpu", weights, kv)), pages=64)
+        engine = Engine.load(
+            cached_bundle(ExportOptions(given.model, "cpu", weights, kv)), pages=64
+        )
         models[f"sharkrun {weights}"] = partial(ours, engine)
         if weights != "f32":
             models[f"llama.cpp {weights.upper()}_0"] = Llama(

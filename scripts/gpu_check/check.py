@@ -58,7 +58,7 @@ class Check:
             find=lambda key, size, source: lambda: shapes.random_tensor(source, "cpu"),
         )
         assemble(vmfb, origin, self.target, lambda _: self._vmfb(shape.name), lambda *_: None)
-        prompts = [list(range(length)) for length in (135, 40, 17, 1)]
+        prompts = [[n % shape.vocab for n in range(length)] for length in (135, 40, 17, 1)]
         sampling = Sampling(max_tokens=12, n=2, temperature=0.8, top_p=0.9, seed=1, logprobs=2)
         with Engine.load(vmfb, device=self.card.uri, prefix_cache=False) as engine:
             alone = [engine.generate([prompt], sampling)[0].choices for prompt in prompts]

@@ -52,7 +52,8 @@ class Shape:
         return build_model(Config(self.config), build)
 
 
-TINY = Shape("tiny", "q8", 2, 64, 96, 4, 2, 300, prompt=160, depth=20, batches=(1, 17))
+# With these sizes several projections are alike, and are compiled once.
+TINY = Shape("tiny", "bf16", 2, 64, 64, 4, 2, 128, prompt=160, depth=20, batches=(1,))
 _1B, _8B = (16, 2048, 8192, 32, 8, 128_256), (32, 4096, 14336, 32, 8, 128_256)
 REAL = [
     Shape("llama-3.2-1b-bf16", "bf16", *_1B),

@@ -86,7 +86,12 @@ class Loaded:
         for batch, past, length in works:
             count = -(-(past + length) // PAGE_SIZE)
             tables = (range(n * count, (n + 1) * count) for n in range(batch))
-            task = LlmTask(tuple(LlmTaskInput(0, tuple(range(length)), past, t, 1) for t in tables))
+            task = LlmTask(
+                tuple(
+                    LlmTaskInput(0, tuple(n % shape.vocab for n in range(length)), past, t, 1)
+                    for t in tables
+                )
+            )
             packed = self.model.pack(task, [Selection()] * batch)
             parts = list(self._kernels(packed.entry_point, packed.arrays[1:], batch, past, length))
             yield Timing(

@@ -1,7 +1,6 @@
 """Times jobs through the whole engine, and works out the least that they could take."""
 
 import time
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import numpy as np
 from sharkrun.bench.jobs import Job
 from sharkrun.engine import Engine
 from sharkrun.requests import Sampling
-from sharkrun.runtime.device import Device, Module
+from sharkrun.runtime.device import Device, DeviceArray, Module
 from sharkrun.runtime.manifest import Manifest, Work
 from sharkrun.runtime.signature import PROBE_ROUNDS, PRODUCTS_IN_A_ROUND, READ_WORDS
 
@@ -64,25 +63,21 @@ def least_seconds(manifest: Manifest, job: Job, limits: Limits) -> float:
 
 
 def measure_limits(device: Device, module: Module, num_bytes: int = _READ_BYTES) -> Limits:
-    """The best of several runs of the bundle's two probes."""
-    num_rows = num_bytes // (4 * READ_WORDS)
-    words = device.upload(np.ones((num_rows, READ_WORDS), np.int32))
-    read = _best(lambda: module.call("read", [words], 0))
-    count, seconds = 1, 0.0
-    while seconds < 0.01:  # Until the cost of a call is small beside the work.
+    """The best of several runs of the bundle's two probes, less the cost of a call."""
+
+    def best(name: str, argument: DeviceArray, budget: float = _PROBE_SECONDS) -> float:
+        times: list[float] = []
+        while len(times) < 2 or sum(times) < budget:
+            start = time.perf_counter()
+            module.call(name, [argument], 0)
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    words = device.upload(np.ones((num_bytes // (4 * READ_WORDS), READ_WORDS), np.int32))
+    numbers, count = device.upload(np.ones(1 << 18, np.float32), "f32"), 4
+    while count < numbers.view.shape[0] and best("multiply", numbers.start([count]), 0) < 0.02:
         count *= 4
-        numbers = [device.upload(np.ones(count, np.float32), "f32")]
-        seconds = _best(lambda given=numbers: module.call("multiply", given, 0), 0)  # type: ignore[misc]
-    seconds = _best(lambda: module.call("multiply", numbers, 0))
-    return Limits(
-        words.view.byte_length / read, count * PROBE_ROUNDS * PRODUCTS_IN_A_ROUND / seconds
-    )
-
-
-def _best(call: Callable[[], object], budget: float = _PROBE_SECONDS) -> float:
-    times: list[float] = []
-    while len(times) < 2 or sum(times) < budget:
-        start = time.perf_counter()
-        call()
-        times.append(time.perf_counter() - start)
-    return min(times)
+    read, call = best("read", words), best("read", words.start([1, READ_WORDS]), 0.05)
+    multiply = best("multiply", numbers.start([count])) - call
+    products = count * PROBE_ROUNDS * PRODUCTS_IN_A_ROUND
+    return Limits(words.view.byte_length / max(read - call, read / 2), products / multiply)

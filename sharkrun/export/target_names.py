@@ -6,6 +6,7 @@ from collections.abc import Callable
 from sharkrun.errors import SharkrunError, require_known
 from sharkrun.export.targets import EMULATIONS, INSTRUCTION_SETS, Target
 from sharkrun.runtime import cards, cpu
+from sharkrun.runtime.cuda import ptx_level
 
 
 def _choices(groups: dict[str, str]) -> dict[str, str]:
@@ -22,7 +23,7 @@ _CUDA = {
     "sm_75": "t4 rtx2080 turing",
     "sm_86": "a10 a40 a6000 rtx3060 rtx3070 rtx3080 rtx3090",
     "sm_89": "l4 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090 ada",
-    "sm_90": "sm_90a h100 h200 gh200 hopper",
+    "sm_90": "sm_90a h100 h200 h800 h20 gh200 hopper",
     "sm_100": "b200 blackwell",
     "sm_120": "rtx5070 rtx5080 rtx5090",
 } | dict.fromkeys(("sm_60", "sm_61", "sm_72", "sm_87", "sm_103", "sm_110", "sm_121"), "")
@@ -61,8 +62,8 @@ def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable)
     family, _, variant = text.lower().partition(":")
     if text.lower() == "auto":
         for card in find():
-            if card.architecture in _GPUS[card.family]:
-                return Target(card.family, card.architecture)
+            if card.family != "hip" or card.architecture in _GPUS["hip"]:
+                return _for_card(card)
         family = "cpu"
     if family == "cpu":
         variant = variant or runnable_instruction_sets()[0]
@@ -87,6 +88,13 @@ def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable)
     return Target(family, names[_plain(variant)] if variant else next(iter(names.values())))
 
 
+def _for_card(card: cards.Card) -> Target:
+    is_listed = card.architecture in _GPUS[card.family]
+    return Target(
+        card.family, card.architecture if is_listed else f"sm_{ptx_level(card.architecture)}"
+    )
+
+
 def explain_auto() -> str:
     target = parse_target("auto")
     if target.family == "cpu":
@@ -94,9 +102,7 @@ def explain_auto() -> str:
         return f"Chose {target}, as " + (
             f"sharkrun has no target for it: {unknown}" if unknown else "no GPU was found"
         )
-    return (
-        f"Chose {target}, for {next(c for c in cards.usable() if c.architecture == target.variant)}"
-    )
+    return f"Chose {target}, for {next(c for c in cards.usable() if _for_card(c) == target)}"
 
 
 def _plain(name: str) -> str:

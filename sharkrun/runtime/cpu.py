@@ -15,6 +15,10 @@ def architecture() -> str:
     return _ARCHITECTURES.get(machine, machine)
 
 
+def description() -> str:
+    return " ".join([architecture(), *(name for name, has in __cpu_features__.items() if has)])
+
+
 def missing(features: Iterable[str]) -> list[str]:
     """Those of the features, in LLVM's names, that this CPU lacks."""
     return [

@@ -1,6 +1,9 @@
-"""CUDA's architectures, by their names: sm_90 and the like."""
+"""What IREE leaves to us of CUDA: the names of architectures, and the thread's context."""
 
+import ctypes
 import re
+from collections.abc import Callable
+from functools import partial
 
 TENSOR_CORES = 80  # The first compute capability that has our matrix instruction.
 
@@ -12,3 +15,13 @@ def capability(architecture: str) -> int:
 def ptx_level(architecture: str) -> int:
     """What a CUDA architecture is compiled for. IREE knows none past 89, and we need none."""
     return TENSOR_CORES if capability(architecture) >= TENSOR_CORES else 60
+
+
+def context_setter() -> Callable[[], object]:
+    """A call that gives any thread the context that this one has now."""
+    library, context = (
+        ctypes.PyDLL("libcuda.so"),
+        ctypes.c_void_p(),
+    )  # Too quick to drop the GIL for.
+    library.cuCtxGetCurrent(ctypes.byref(context))
+    return partial(library.cuCtxSetCurrent, context)

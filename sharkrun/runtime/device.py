@@ -2,14 +2,14 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import iree.runtime as iree
 from numpy.typing import NDArray
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import host
+from sharkrun.runtime import cuda, host
 from sharkrun.runtime.signature import PARAMETER_SCOPE, WORKER_MEMORY
 
 MAX_THREADS = 256  # IREE's limit.
@@ -31,6 +31,7 @@ class DeviceArray:
         self.view, self._device = view, device
 
     def __del__(self) -> None:
+        self._device.bind()
         del self.view  # First: IREE crashes if a buffer is freed after its device.
 
     def start(self, shape: Sequence[int]) -> "DeviceArray":
@@ -52,9 +53,15 @@ class Device:
             raise SharkrunError(f"cannot open device {uri!r}: {reason(error)}") from error
         # IREE crashes unless these are freed from last to first, which is how a tuple does it.
         self._handles = made, hal
+        # IREE sets CUDA's context only on the thread that opens the device, and others need it too.
+        self.bind: Callable[[], object] = (
+            cuda.context_setter() if driver == "cuda" else lambda: None
+        )
 
     @property
     def hal(self) -> iree.HalDevice:
+        """For use on the calling thread."""
+        self.bind()
         return self._handles[1]
 
     def allocate(self, shape: Sequence[int], element: str) -> DeviceArray:
@@ -98,9 +105,8 @@ class Module:
     """A VMFB and its parameters, loaded on a device."""
 
     def __init__(self, device: Device, vmfb: bytes, parameters: iree.ParameterIndex) -> None:
-        instance = iree.VmInstance()
+        self._device, instance = device, iree.VmInstance()
         self._module = iree.VmModule.copy_buffer(instance, vmfb)
-        self._device = device
         provider = parameters.create_provider(scope=PARAMETER_SCOPE)
         imports = [
             iree.create_io_parameters_module(instance, provider),
@@ -109,6 +115,7 @@ class Module:
         self._context = iree.VmContext(instance, [*imports, self._module])
 
     def __del__(self) -> None:
+        self._device.bind()
         vars(self).pop("_context", None)  # First: it holds buffers of the device.
 
     def call(
@@ -121,6 +128,7 @@ class Module:
         inputs, outputs = iree.VmVariantList(len(arguments)), iree.VmVariantList(len(arguments))
         for argument in arguments:
             inputs.push_ref(argument.view.ref)
+        self._device.bind()
         self._context.invoke(function, inputs, outputs)
         views = (outputs.get_as_object(index, iree.HalBufferView) for index in range(num_results))
         return [DeviceArray(view, self._device) for view in views]

@@ -18,6 +18,7 @@ from sharkrun.scheduling import LlmTask, Load
 
 # That device silently ends a thread's loops after 65,535 iterations in all. These stay below it.
 _LLVMPIPE_VOCAB, _LLVMPIPE_CONTEXT = 65_536, 12_288
+_IF_FULL = "lower --pages, --memory-fraction or --token-budget"
 
 
 class LocalRunner:
@@ -36,9 +37,11 @@ class LocalRunner:
             free -= manifest.files[WEIGHTS].size + self.num_pages * pool.page_bytes(manifest)
         self.num_host_pages = pool.count_host_pages(manifest, options, self.num_pages, free)
 
-        identity = card.description if card else cpu.architecture()
+        identity = card.name + card.path + card.description if card else cpu.description()
         with _explained(
-            f"IREE cannot load {bundle.path}", f"rebuild it with `{bundle.rebuild_command}`"
+            f"IREE cannot load {bundle.path}",
+            f"rebuild it with `{bundle.rebuild_command}`",
+            "export with smaller --weights",
         ):
             self.model = Model(device, Module(device, vmfb, weights), manifest.vocab_size)
             known_answer.check_once(bundle, device, self.model, identity)
@@ -87,12 +90,12 @@ class LocalRunner:
 
 
 @contextmanager
-def _explained(problem: str, remedy: str = "") -> Iterator[None]:
+def _explained(problem: str, remedy: str = "", if_full: str = _IF_FULL) -> Iterator[None]:
     try:
         yield
     except IREE_ERRORS as error:
         if "RESOURCE_EXHAUSTED" in str(error):
-            remedy = "free some memory, or lower --pages, --memory-fraction or --token-budget"
+            remedy = f"free some memory, or {if_full}"
         raise SharkrunError(f"{problem} ({reason(error)}){remedy and ': '}{remedy}") from error
 
 

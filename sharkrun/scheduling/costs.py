@@ -16,8 +16,12 @@ class CostModel:
         self._products = [[0.0] * 3 for _ in range(3)]
         self._sums = [0.0] * 3
         self._is_stale = False
+        self._first_size = 0
+        self.has_varied = False  # Until then, the fixed part cannot be told from the tokens'.
 
     def observe(self, num_tokens: int, num_attended: int, seconds: float) -> None:
+        self._first_size = self._first_size or num_tokens
+        self.has_varied |= num_tokens != self._first_size
         x = 1 / seconds, num_tokens / seconds, num_attended / seconds
         for i in range(3):
             self._sums[i] = self._sums[i] * _MEMORY + x[i]

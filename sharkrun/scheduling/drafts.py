@@ -46,11 +46,15 @@ class Odds:
     """How often a kind of guess has lately been right."""
 
     def __init__(self, prior: float) -> None:
-        self._hits, self._trials = 4 * prior, 4.0
+        self._prior, self._hits, self._trials = prior, 4 * prior, 4.0
 
     @property
     def chance(self) -> float:
         return self._hits / self._trials
+
+    def forget(self) -> None:
+        """Moves a little way back to the prior."""
+        self._hits += (self._prior * self._trials - self._hits) * 0.02
 
     def observe(self, was_right: bool) -> None:
         self._hits, self._trials = self._hits * 0.97 + was_right, self._trials * 0.97 + 1

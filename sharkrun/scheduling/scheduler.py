@@ -18,7 +18,7 @@ from sharkrun.scheduling.sequences import Account, Group, Plan, Sequence
 from sharkrun.scheduling.tasks import Drafts, Event, LlmRequest, LlmTask, Load, Stats
 
 Results = Items[Items[int]]  # For each row, a token for each of the logits that it wanted.
-_FIRST_PRICES = Prices(1.0, 0.25)  # Until a step has been timed.
+_FIRST_PRICES = Prices(1.0, 0.25)  # Until steps of two sizes have been timed.
 
 
 class Runner(Protocol):
@@ -152,7 +152,7 @@ class Scheduler:
         count, attended = len(running), sum(sequence.planned for sequence in running)
         plain, doubled = (costs.seconds(n * count, n * attended) for n in (1, 2))
         sequences = [Decoding(each.request.task_id, each.choice, each.tokens) for each in running]
-        return sequences, Prices(plain, doubled - plain) if plain else _FIRST_PRICES
+        return sequences, Prices(plain, doubled - plain) if costs.has_varied else _FIRST_PRICES
 
     def plan(self, now: float = 0.0, drafts: Drafts | None = None) -> LlmTask:
         """The next task. It may be asked for before earlier ones are committed.

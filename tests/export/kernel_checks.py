@@ -14,17 +14,21 @@ from sharkrun.runtime.signature import Picked
 from tests.export.kernel_cases import cases, i32
 
 ELEMENTS = {dtype: name for name, dtype in FLOATS.items()} | {torch.int32: "i32"}
-# An emulation changes only the kernels that have 16-bit operands, and takes long to compile.
-EMULATED = {
-    "emulated-mma": "project_(q8_gated|bf16_wide$)|attend_f16|multiply",
-    "emulated-mfma": "project_q4_deep|attend_bf16_window$",
-    "emulated-wmma3": "project_f16_gated_few|attend_bf16_window_few",
-    "emulated-wmma4": "project_bf16_few|attend_page_of_one_few",
+# GPU kernels take long to compile, and longer on llvmpipe. These cases reach every kernel, and each
+# emulated instruction. A card gets them all.
+ON_VULKAN = {
+    "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32)_few)|take|select_large|read"
+    "|multiply|embed|store_(f16|page)|attend_(f16|(bf16_window|page_of_one)_few)",
+    "emulated-mma": "project_(f16_gated|q8_odd_few)|attend_f16",
+    "emulated-mfma": "project_bf16_few|attend_bf16_window_few",
+    "emulated-wmma3": "project_f16_gated_few",
+    "emulated-wmma4": "project_bf16_few",
 }
 
 
 def cases_for(target):
-    pattern = "" if os.environ.get("SHARKRUN_ALL_CASES") else EMULATED.get(target.variant, "")
+    is_cut = target.family == "vulkan" and not os.environ.get("SHARKRUN_ALL_CASES")
+    pattern = ON_VULKAN[target.variant] if is_cut else ""
     return {name: case for name, case in cases(target.order).items() if re.match(pattern, name)}
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from scripts.gpu_check.shapes import REAL
+from scripts.gpu_check.shapes import REAL, TINY
 from sharkrun import SharkrunError
 from sharkrun.export import program
 from sharkrun.export.compile import compile_module
@@ -18,11 +18,11 @@ from sharkrun.export.models import build_model
 from sharkrun.export.target_names import parse_target
 from sharkrun.export.trace import trace
 from sharkrun.runtime.cards import Card
-from tests.support import TINY, needs
+from tests.support import needs
 
 PTXAS = next(Path(sys.prefix).glob("lib/*/site-packages/nvidia/cuda_nvcc/bin/ptxas"), None)
 EIGHT_BILLION = REAL[1].config | {"num_hidden_layers": 1}
-SMALL = TINY | {"model_type": "llama", "rope_theta": 1e4, "hidden_size": 64, "head_dim": 16}
+SMALL = TINY.config | {"num_hidden_layers": 1}
 
 
 def build(name, weights, config, folder):
@@ -30,17 +30,20 @@ def build(name, weights, config, folder):
     target = parse_target(name)
     model = build_model(Config(config), Build(target, weights, "f16", 16, 400))
     source = trace(model, program.entry_points(model), target, "model")
-    dumps = (
-        f"--iree-hal-dump-executable-files-to={folder}",
-        f"--dump-compilation-phases-to={folder}",
+    dumps = [
+        f"--iree-hal-dump-executable-{kind}-to={folder}" for kind in ("binaries", "intermediates")
+    ]
+    assert b"prefill" in compile_module(
+        source, target, [*dumps, f"--dump-compilation-phases-to={folder}"]
     )
-    assert b"prefill" in compile_module(source, target, dumps)
     stream = next(folder.glob("*.stream.mlir")).read_text()
     assert stream.count("stream.cmd.dispatch") == (7 + 10) * config["num_hidden_layers"] + 4 + 5 + 2
     assert "stream.cmd.copy" not in stream
 
 
-@pytest.mark.parametrize(("weights", "operands"), [("bf16", "bf16"), ("q8", "f16")])
+@pytest.mark.parametrize(
+    ("weights", "operands"), [("bf16", "bf16"), pytest.param("q8", "f16", marks=pytest.mark.slow)]
+)
 def test_cuda_uses_tensor_cores_and_wide_loads_and_spills_nothing(weights, operands, tmp_path):
     needs(PTXAS, "ptxas")
     build("cuda:h100", weights, EIGHT_BILLION, tmp_path)
@@ -63,7 +66,7 @@ def test_cuda_uses_tensor_cores_and_wide_loads_and_spills_nothing(weights, opera
     ("name", "instruction"),
     [
         ("hip:mi300x", "v_mfma_f32_16x16x16"),
-        ("hip:gfx1100", "v_wmma_f32_16x16x16"),
+        pytest.param("hip:gfx1100", "v_wmma_f32_16x16x16", marks=pytest.mark.slow),
         pytest.param("hip:gfx1201", "v_wmma_f32_16x16x16", marks=pytest.mark.slow),
     ],
 )
@@ -79,7 +82,7 @@ def test_hip_uses_matrix_cores(name, instruction, tmp_path):
     ["metal", *(pytest.param(n, marks=pytest.mark.slow) for n in ("vulkan", "t4", "hip:gfx1030"))],
 )
 def test_a_target_with_no_matrix_instruction_compiles(name, tmp_path):
-    build(name, "q8", SMALL, tmp_path)
+    build(name, "bf16", SMALL, tmp_path)
 
 
 @pytest.mark.parametrize("name", INSTRUCTIONS)

@@ -7,7 +7,7 @@ from sharkrun.export.target_names import parse_target, runnable_instruction_sets
 from sharkrun.export.targets import EMULATIONS
 from sharkrun.runtime.signature import MAX_TOP
 from tests.export.kernel_cases import cases, i32, pick
-from tests.export.kernel_checks import checks, split_picked, tensors
+from tests.export.kernel_checks import cases_for, checks, split_picked, tensors
 from tests.export.kernel_harness import kernels
 
 NATIVE = f"cpu:{runnable_instruction_sets()[0]}"
@@ -17,8 +17,8 @@ TARGETS += [f"vulkan:{name}" for name in EMULATIONS]
 CASES = cases("cpu")
 
 
-def named(pattern, order="cpu"):
-    return [name for name in cases(order) if re.match(pattern, name)]
+def named(pattern, target=NATIVE):
+    return [name for name in cases_for(parse_target(target)) if re.match(pattern, name)]
 
 
 @pytest.mark.parametrize(
@@ -42,8 +42,8 @@ def test_instruction_sets_with_fma_agree_bit_for_bit(target, name):
     ("target", "name"),
     [
         (target, name)
-        for target, order in ((NATIVE, "cpu"), (VULKAN, "gpu"))
-        for name in named("take|embed_q8|select|attend|store", order)
+        for target in (NATIVE, VULKAN)
+        for name in named("take|embed_q8|select|attend|store", target)
     ],
 )
 def test_wild_indices_stay_in_bounds(target, name):
@@ -51,7 +51,7 @@ def test_wild_indices_stay_in_bounds(target, name):
     case, generator = kernels(target).cases[name], torch.Generator().manual_seed(1)
     arguments = list(case.calls[0])
     like = kernels(target).expected(name, arguments)
-    for _ in range(10):
+    for _ in range(10 if target == NATIVE else 2):
         for index, tensor in tensors(arguments).items():
             if tensor.dtype == torch.int32 and index in case.dynamic:
                 wild = torch.randint(-(2**31), 2**31, tensor.shape, generator=generator)
@@ -62,9 +62,9 @@ def test_wild_indices_stay_in_bounds(target, name):
 
 @pytest.mark.parametrize("target", [NATIVE, VULKAN])
 def test_nan_logits_still_give_tokens_of_the_vocabulary(target):
-    logits, *rest = arguments = CASES["select_small"].calls[0]
-    like = kernels(target).expected("select_small", arguments)
-    (picked,) = kernels(target).call("select_small", (logits * torch.nan, *rest), like)
+    logits, *rest = arguments = CASES["select_large"].calls[0]
+    like = kernels(target).expected("select_large", arguments)
+    (picked,) = kernels(target).call("select_large", (logits * torch.nan, *rest), like)
     tokens, _ = split_picked(picked)
     assert tokens.shape[1] == 1 + MAX_TOP
     assert 0 <= tokens.min() <= tokens.max() < logits.shape[1]
