@@ -3,13 +3,14 @@
 import math
 import re
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import iree.runtime as iree
 from numpy.typing import NDArray
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import cuda, host
+from sharkrun.runtime import cuda, host, llvmpipe
 from sharkrun.runtime.signature import PARAMETER_SCOPE, WORKER_MEMORY
 
 MAX_THREADS = 256  # IREE's limit.
@@ -48,7 +49,9 @@ class Device:
         try:
             # A driver of its own, since a cached one keeps the threads that it was made with.
             made = iree._binding.create_hal_driver(driver)
-            hal = made.create_device_by_uri(uri)
+            names = (each["name"] for each in made.query_available_devices())
+            with llvmpipe.calmed() if any("llvmpipe" in name for name in names) else nullcontext():
+                hal = made.create_device_by_uri(uri)
         except IREE_ERRORS as error:
             raise SharkrunError(f"cannot open device {uri!r}: {reason(error)}") from error
         # IREE crashes unless these are freed from last to first, which is how a tuple does it.

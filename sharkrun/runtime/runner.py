@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import card_memory, cards, cpu, host, known_answer, pool
+from sharkrun.runtime import card_memory, cards, cpu, host, known_answer, llvmpipe, pool
 from sharkrun.runtime.bundle import VMFB, WEIGHTS, Bundle
 from sharkrun.runtime.device import CPU_DRIVERS, IREE_ERRORS, Device, Module, reason
 from sharkrun.runtime.disk import DiskCache
@@ -16,8 +16,6 @@ from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.runtime.tiers import DevicePages, DiskPages, Tiers
 from sharkrun.scheduling import LlmTask, Load
 
-# That device silently ends a thread's loops after 65,535 iterations in all. These stay below it.
-_LLVMPIPE_VOCAB, _LLVMPIPE_CONTEXT = 65_536, 12_288
 _IF_FULL = "lower --pages, --memory-fraction or --token-budget"
 
 
@@ -115,11 +113,6 @@ def _choose_device(bundle: Bundle, asked: str | None) -> tuple[str, cards.Card |
         raise SharkrunError(
             f"{bundle.path} is for {manifest.target}, but {error}, or {rebuild}"
         ) from error
-    if "llvmpipe" in card.name and (
-        manifest.vocab_size > _LLVMPIPE_VOCAB or manifest.max_context > _LLVMPIPE_CONTEXT
-    ):
-        raise SharkrunError(
-            f"software Vulkan gives wrong results past a vocabulary of {_LLVMPIPE_VOCAB} or a "
-            f"context of {_LLVMPIPE_CONTEXT}: export with --target cpu, or --max-context"
-        )
+    if "llvmpipe" in card.name:
+        llvmpipe.check(manifest)
     return card.uri, card

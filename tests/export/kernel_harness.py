@@ -1,6 +1,5 @@
 """Compiles every kernel case into one module for a target, and runs it."""
 
-import functools
 import os
 import subprocess
 import tempfile
@@ -48,18 +47,23 @@ def compiled(name):
     return shared(("kernels", target), make).read_bytes()
 
 
-@functools.cache
-def _attempt(target):
-    try:
-        return Kernels(parse_target(target), _runner(target))
-    except Exception as error:  # Kept, or every test would spend as long failing again.
-        return error
+_OPEN = {}
 
 
 def kernels(target):
-    if isinstance(found := _attempt(target), Exception):
-        raise found
-    return found
+    if target not in _OPEN:
+        try:
+            _OPEN[target] = Kernels(parse_target(target), _runner(target))
+        except Exception as error:  # Kept, or every test would spend as long failing again.
+            _OPEN[target] = error
+    if isinstance(_OPEN[target], Exception):
+        raise _OPEN[target]
+    return _OPEN[target]
+
+
+def close_all(but):
+    for target in [each for each in _OPEN if each.startswith("vulkan") and each != but]:
+        del _OPEN[target]
 
 
 def _runner(target):

@@ -8,13 +8,20 @@ from sharkrun.export.targets import EMULATIONS
 from sharkrun.runtime.signature import MAX_TOP
 from tests.export.kernel_cases import cases, i32, pick
 from tests.export.kernel_checks import cases_for, checks, split_picked, tensors
-from tests.export.kernel_harness import kernels
+from tests.export.kernel_harness import close_all, kernels
 
 NATIVE = f"cpu:{runnable_instruction_sets()[0]}"
 VULKAN = "vulkan:generic"
 TARGETS = ["cpu:avx2", "cpu:avx512", "cpu:avx512vnni", "cpu:neon", "cpu:portable", VULKAN]
 TARGETS += [f"vulkan:{name}" for name in EMULATIONS]
 CASES = cases("cpu")
+
+
+@pytest.fixture(autouse=True)
+def one_vulkan_device(request):
+    """An open one keeps two threads spinning, so each is closed when its tests are done."""
+    target = getattr(request.node, "callspec", None) and request.node.callspec.params.get("target")
+    close_all(but=target)
 
 
 def named(pattern, target=NATIVE):
