@@ -38,9 +38,11 @@ def prepare(model: str, weights: str) -> dict[str, tuple[object, Path]]:
     return files
 
 
-def race(files: dict[str, tuple[object, Path]], threads: int, rounds: int) -> list[Rates]:
+def race(
+    files: dict[str, tuple[object, Path]], threads: int, rounds: int, num_jobs: int
+) -> list[Rates]:
     """llama.cpp runs each job with and without flash attention, until one way is clearly behind."""
-    results: list[Rates] = [defaultdict(list) for _ in JOBS]
+    results: list[Rates] = [defaultdict(list) for _ in JOBS[:num_jobs]]
     with ExitStack() as stack:
         running = {}
         for name, (python, path) in files.items():
@@ -52,7 +54,7 @@ def race(files: dict[str, tuple[object, Path]], threads: int, rounds: int) -> li
             )
             assert process.stdout and process.stdout.readline(), f"{name} did not start"
         for _ in range(rounds):
-            for number, (job, rates) in enumerate(zip(JOBS, results, strict=True)):
+            for number, (job, rates) in enumerate(zip(JOBS, results, strict=False)):
                 best = max(rates["llama"] + rates["llama_flash"], default=0)
                 for name, process in running.items():
                     if not name.startswith("llama") or max(rates[name], default=best) >= 0.9 * best:
@@ -83,6 +85,7 @@ def main() -> None:
     parser.add_argument("entries", nargs="*", default=EVERYTHING, metavar="MODEL:WEIGHTS")
     parser.add_argument("--threads", type=int, default=psutil.cpu_count(logical=False))
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--jobs", type=int, default=len(JOBS), help="only the first so many")
     parser.add_argument("--chart", type=Path, help="an SVG file for the entries with both peers")
     given = parser.parse_args()
     entries = {entry: prepare(*entry.rsplit(":", 1)) for entry in given.entries}
@@ -93,9 +96,9 @@ def main() -> None:
     charted: chart.Panels = {}
     for entry, files in entries.items():
         name = Path(entry).name.replace("-Instruct", "").replace(":", " ")
-        results = race(files, given.threads, given.rounds)
+        results = race(files, given.threads, given.rounds, given.jobs)
         for job, rates, limit in zip(
-            JOBS, results, limits(files["sharkrun"][1], given.threads), strict=True
+            JOBS, results, limits(files["sharkrun"][1], given.threads), strict=False
         ):
             medians = {who: statistics.median(rates[who]) for who in chart.NAMES if who in rates}
             ours = medians["sharkrun"]
