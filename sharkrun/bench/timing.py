@@ -73,7 +73,7 @@ def measure_limits(device: Device, module: Module, num_bytes: int = _READ_BYTES)
             times.append(time.perf_counter() - start)
         return min(times)
 
-    words = device.upload(np.ones((num_bytes // (4 * READ_WORDS), READ_WORDS), np.int32))
+    words = device.upload(np.arange(num_bytes // 4, dtype=np.int32).reshape(-1, READ_WORDS))
     numbers, count = device.upload(np.ones(1 << 18, np.float32), "f32"), 4
     while count < numbers.view.shape[0] and best("multiply", numbers.start([count]), 0) < 0.02:
         count *= 4

@@ -45,7 +45,7 @@ class Kernel(Builder):
         self._arguments: list[_Tensor | Value] = []
         self._outputs: list[_Tensor] = []
         self._results: list[_Tensor] = []
-        self._dims: dict[Value, tuple[_Tensor, int]] = {}
+        self._dims: dict[Value, str] = {}  # Sizes that the host passes, and how it finds each.
         self.subgroup_size = 0  # Declared to the compiler, if the kernel relies on it.
         self.attributes: list[str] = []
         self._sizes: list[str] = []  # Arithmetic for the shapes of results.
@@ -57,7 +57,12 @@ class Kernel(Builder):
     def argument(self, kind: TensorType) -> Buffer:
         shape = tuple(self.fresh(INDEX) if dim is None else dim for dim in kind.shape)
         tensor = self._tensor(shape, kind.element)
-        self._dims |= {d: (tensor, axis) for axis, d in enumerate(shape) if isinstance(d, Value)}
+        for axis, dim in enumerate(shape):
+            if isinstance(dim, Value):
+                self._dims[dim] = (
+                    f"{dim}_axis = arith.constant {axis} : index\n"
+                    f"{dim} = tensor.dim {tensor.buffer.name}, {dim}_axis : {tensor.type}"
+                )
         self._arguments.append(tensor)
         return tensor.buffer
 
@@ -65,6 +70,17 @@ class Kernel(Builder):
         value = self.fresh(INDEX)
         self._arguments.append(value)
         return value
+
+    def num_workers(self) -> Value:
+        """How many threads the CPU device has. It may decide who does a sum, but not its order."""
+        count = self.fresh(INDEX)
+        self._dims[count] = f"""
+{count}_first = arith.constant 0 : index
+{count}_device = hal.devices.get {count}_first : !hal.device
+{count}_known, {count}_answer = hal.device.query<{count}_device : !hal.device>
+    key("hal.dispatch" :: "concurrency") : i1, i32 = 1 : i32
+{count} = arith.index_cast {count}_answer : i32 to index"""
+        return count
 
     def scratch(self, shape: Sequence[Size], element: str) -> Buffer:
         """Device memory that lasts for this dispatch. The code so far may only compute sizes."""
@@ -165,16 +181,12 @@ return
         def sized(each: _Tensor | Value) -> str:
             return "index" if isinstance(each, Value) else each.type + each.dynamic
 
-        lines = []
-        for dim, (tensor, axis) in self._dims.items():
-            lines.append(f"{dim}_axis = arith.constant {axis} : index")
-            lines.append(f"{dim} = tensor.dim {name(tensor)}, {dim}_axis : {tensor.type}")
         operands = [*self._arguments, *self._dims]
         tied = [each for each in self._results if each not in self._outputs]
         made = [*map(sized, self._outputs), *(name(each) + each.dynamic for each in tied)]
         made_names = [f"{name(each)}_out" for each in (*self._outputs, *tied)]
         returned = _join([each.type for each in self._results])
-        dims = "\n".join(lines + self._sizes)
+        dims = "\n".join([*self._dims.values(), *self._sizes])
         return f"""
 util.func private @{self.name}({_join([f"{name(a)}: {a.type}" for a in self._arguments])})
     -> ({returned}) {{

@@ -17,7 +17,8 @@ from sharkrun.export.quantise import BLOCK
 from sharkrun.runtime.signature import WORKER_MEMORY
 
 _LINE_WORDS = 16
-_PREFETCH_WORDS = 1024
+_PREFETCH_WORDS = 1024  # Between all of a thread's streams.
+_RUN_PAIRS = 32
 
 
 def project(team: CpuTeam, job: Projection) -> None:
@@ -25,11 +26,10 @@ def project(team: CpuTeam, job: Projection) -> None:
     product = (_IntegerProduct if matrix.is_quantised else _FloatProduct)(team, job)
     num_rows, num_pairs, band_size = job.x.size(0), matrix.num_tiles // 2, product.band_size
     num_bands = (num_rows + (band_size - 1)) // band_size
-    # Every run prepares its band again. One row waits on memory, so short runs cost it nothing
-    # and keep threads evenly loaded; many rows need long ones.
-    few, some, many = (_num_runs(num_pairs, length) for length in (4, 8, 16))
-    num_runs = (num_rows <= 2).where(kernel.constant(few, INDEX), some)
-    num_runs = (num_bands <= 2).where(num_runs, many)
+    # Every run prepares its band again and starts on cold memory, so runs are long, and the
+    # workers get the same number each.
+    workers = kernel.num_workers()
+    num_runs = (((num_pairs - 1) // (workers * _RUN_PAIRS) + 1) * workers).min(num_pairs)
     band, run = team.grid(num_bands, num_runs)
 
     first_row = band * band_size
@@ -38,10 +38,11 @@ def project(team: CpuTeam, job: Projection) -> None:
         product.prepare(row, first_row + row)
 
     sums = kernel.local(band_size * 2 * TILE, F32)  # [row][tile of the pair][column]
+    # Zen reads one stream faster than two, but a few chains of float sums would wait on each other.
+    has_two_streams = team.isa.lanes == LANES or not matrix.is_quantised
 
     def multiply(row: Value, num_rows: int, pair: Value) -> None:
-        # Memory serves one stream best, but a few chains of float sums would wait on each other.
-        together = 2 if 2 * num_rows <= product.tile_size and not matrix.is_quantised else 1
+        together = 2 if 2 * num_rows <= product.tile_size and has_two_streams else 1
         with kernel.loop(0, 2, together) as side:
             totals = product.multiply(row, num_rows, pair * 2 + side, together)
             for (r, t), total in totals.items():
@@ -67,18 +68,13 @@ def project(team: CpuTeam, job: Projection) -> None:
                         )
 
 
-def _num_runs(num_pairs: int, length: int) -> int:
-    """An even number of runs of about this many pairs of tiles."""
-    return min(2 * -(-num_pairs // (2 * length)), num_pairs)
-
-
 class _Product:
     def __init__(self, team: CpuTeam, job: Projection, tile_size: int) -> None:
         """`tile_size` is how many vectors of sums the inner loop keeps in registers."""
         self.team, self.kernel, self.job, self.matrix = team, team.kernel, job, job.op.matrix
         self.width = self.matrix.num_blocks * BLOCK
         self.tile_size = tile_size
-        tallest = tile_size if tile_size <= 6 else min(tile_size // 2, 8)
+        tallest = tile_size if tile_size <= 6 else tile_size // 2
         self.row_counts = [tallest, *(size for size in (4, 2, 1) if size < tallest)]
         fit = (WORKER_MEMORY // 2) // (4 * self.width)
         self.band_size = min(fit, 36) // tallest * tallest
@@ -106,6 +102,12 @@ class _Product:
             squares.set(team.fma(x, x, squares))
         return 1.0 / team.fma(team.sum(squares), 1 / inputs, self.job.op.norm_epsilon).math("sqrt")
 
+    def ahead(self, offset: Value, num_tiles: int) -> Value:
+        """How far on to prefetch from this offset in a tile, skipping one read beside it."""
+        words = self.matrix.tile_words
+        near = self.kernel.constant(_PREFETCH_WORDS // num_tiles, INDEX)
+        return (offset + near < words).where(near, near + (num_tiles - 1) * words)
+
     def zeros(self, num_rows: int, num_tiles: int) -> dict[tuple[int, int], Variable]:
         return {(r, t): self.team.variable(0.0) for r in range(num_rows) for t in range(num_tiles)}
 
@@ -127,14 +129,13 @@ class _FloatProduct(_Product):
         team, matrix, weight = self.team, self.matrix, self.job.shards[0]
         words, sums = matrix.block_words // BLOCK, self.zeros(num_rows, num_tiles)
         with self.kernel.loop(0, self.width, 2) as first:
+            ahead = self.ahead(first * words, num_tiles)
             for step in range(2):
                 columns = []
                 for t in range(num_tiles):
                     at = (tile + t) * matrix.tile_words + (first + step) * words
                     if step * words % _LINE_WORDS == 0:
-                        weight.prefetch(
-                            at + (2 * matrix.tile_words if num_tiles > 1 else _PREFETCH_WORDS)
-                        )
+                        weight.prefetch(at + ahead)
                     if matrix.kind == "bf16":
                         both = weight.load(at - step * words, TILE)
                         columns.append((both & -0x10000 if step else both << 16).view(F32))
@@ -183,10 +184,13 @@ class _IntegerProduct(_Product):
             ]
             blocks = [(row + r) * matrix.num_blocks + block for r in range(num_rows)]
             dots = {(r, t): kind(team, self.starts[blocks[r]]) for r, t in sums}
+            ahead = self.ahead(block * matrix.block_words, num_tiles)
+            for at in starts:
+                weight.prefetch(at + ahead)
             with kernel.loop(0, self.block_words // 2) as line:
                 places = [at + SCALE_WORDS + line * _LINE_WORDS for at in starts]
                 for at in places:
-                    weight.prefetch(at + _PREFETCH_WORDS)
+                    weight.prefetch(at + ahead)
                 for half in range(2):
                     codes = [self.codes(at, half) for at in places]
                     for (r, t), dot in dots.items():
