@@ -1,7 +1,7 @@
 """How attention is cut up, on any target.
 
 Each span of absolute positions gets a softmax of its own, and spans are merged in order. For
-`prefill` a workgroup walks its spans. For `decode` each span has a workgroup, so that one sequence
+`prefill` a workgroup walks its spans. For `decode` workgroups share them out, so that one sequence
 fills the device, and a second kernel merges them with the same arithmetic.
 """
 

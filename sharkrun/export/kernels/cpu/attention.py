@@ -44,15 +44,17 @@ def attend(
 def spans(
     team: CpuTeam, stage: Spans, q: Buffer, cache: Buffer, rows: Buffer, layer: Value, out: Buffer
 ) -> None:
-    op, group = stage.op, _group(team, stage.op)
-    span, part, token = team.grid(num_spans(op, rows), op.num_heads // group, q.size(0))
+    """A workgroup takes a run of spans, so that it reads what it has prefetched."""
+    kernel, op, group = team.kernel, stage.op, _group(team, stage.op)
+    runs = kernel.num_workers().min(num_spans(op, rows))
+    run, part, token = team.grid(runs, op.num_heads // group, q.size(0))
     place = locate(team, op, token, cache, rows, layer)
-    is_seen = (span * SPAN <= place.position) & (span >= place.first_seen(op.window) // SPAN)
-    with team.kernel.when(is_seen):
-        start = (token * out.size(1) + span) * out.fixed(2) + part * (
-            group * (op.paging.head_dim + 2)
-        )
-        _Heads(team, op, q, place, token, part * group).weigh(span * SPAN, out, start)
+    heads = _Heads(team, op, q, place, token, part * group)
+    first = place.first_seen(op.window) // SPAN
+    count = place.position // SPAN + 1 - first
+    with kernel.loop(first + run * count // runs, first + (run + 1) * count // runs) as span:
+        start = (token * out.size(1) + span) * out.fixed(2)
+        heads.weigh(span * SPAN, out, start + part * (group * (op.paging.head_dim + 2)))
 
 
 def _group(team: CpuTeam, op: Attend) -> int:
