@@ -31,19 +31,21 @@ _HIP = {
     "gfx942": "mi300 mi300a mi300x mi325x cdna3",
     "gfx90a": "mi210 mi250 mi250x cdna2",
     "gfx950": "mi350x mi355x cdna4",
-    "gfx1030": "rx6800 rx6900xt rdna2",
     "gfx1100": "rx7900xt rx7900xtx w7900 rdna3",
     "gfx1101": "rx7700xt rx7800xt",
-    "gfx1102": "rx7600",
     "gfx1200": "rx9060xt",
     "gfx1201": "rx9070 rx9070xt rdna4",
-} | dict.fromkeys(("gfx1031", "gfx1032", "gfx1103", "gfx1150", "gfx1151"), "")
+} | dict.fromkeys(("gfx1103", "gfx1150", "gfx1151"), "")
+# IREE has no HIP target for the AMD ones.
+_VULKAN_ONLY = ["arc", "rdna2", "rx6800", "rx6900xt", "rx7600", "gfx1030", "gfx1031", "gfx1102"]
 # For each family, every name that it takes and the architecture meant. The first is the default.
 _GPUS = {
     "cuda": _choices(_CUDA),
     "hip": _choices(_HIP),
     # One module serves every Vulkan card.
-    "vulkan": dict.fromkeys(["generic", *_choices(_CUDA), *_choices(_HIP), "arc"], "generic")
+    "vulkan": dict.fromkeys(
+        ["generic", *_choices(_CUDA), *_choices(_HIP), *_VULKAN_ONLY], "generic"
+    )
     | {name: name for name in EMULATIONS},
     "metal": dict.fromkeys(["generic", "apple", "m1", "m2", "m3", "m4", "m5"], "generic"),
 }
@@ -70,8 +72,12 @@ def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable)
         require_known("cpu target", [variant], INSTRUCTION_SETS)
         return Target(family, variant)
     if not variant:  # A card's name alone says which family it needs.
-        for vendor in ("cuda", "hip"):
-            if _plain(family) in map(_plain, _GPUS[vendor]):
+        for vendor, known in (
+            ("cuda", _GPUS["cuda"]),
+            ("hip", _GPUS["hip"]),
+            ("vulkan", _VULKAN_ONLY),
+        ):
+            if _plain(family) in map(_plain, known):
                 family, variant = vendor, family
     if family not in _GPUS:
         raise SharkrunError(
@@ -84,7 +90,10 @@ def parse_target(text: str, find: Callable[[], list[cards.Card]] = cards.usable)
         variant = next((each for each in found if each in _GPUS[family]), "")
     if variant and _plain(variant) not in names:
         listed = _GPUS[family] if family != "vulkan" else ["generic"]
-        raise SharkrunError(f"unknown {family} target {variant!r}: use one of {', '.join(listed)}")
+        other = "; for another card, use vulkan" * (family != "vulkan")
+        raise SharkrunError(
+            f"unknown {family} target {variant!r}: use one of {', '.join(listed)}{other}"
+        )
     return Target(family, names[_plain(variant)] if variant else next(iter(names.values())))
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from scripts.gpu_check.shapes import REAL, TINY
 from sharkrun import SharkrunError
-from sharkrun.export import program
+from sharkrun.export import program, target_names
 from sharkrun.export.compile import compile_module
 from sharkrun.export.config import Config
 from sharkrun.export.kernels.gpu.matrix import INSTRUCTIONS
@@ -79,7 +79,7 @@ def test_hip_uses_matrix_cores(name, instruction, tmp_path):
 
 @pytest.mark.parametrize(
     "name",
-    ["metal", *(pytest.param(n, marks=pytest.mark.slow) for n in ("vulkan", "t4", "hip:gfx1030"))],
+    ["metal", *(pytest.param(n, marks=pytest.mark.slow) for n in ("vulkan", "t4"))],
 )
 def test_a_target_with_no_matrix_instruction_compiles(name, tmp_path):
     build(name, "bf16", SMALL, tmp_path)
@@ -109,11 +109,18 @@ def test_a_fragment_layout_covers_each_matrix(name):
         ("mi300x", "hip:gfx942"),
         ("hip:gfx1100", "hip:gfx1100"),
         ("vulkan:rdna3", "vulkan:generic"),
+        ("RX 6800", "vulkan:generic"),
         ("metal", "metal:generic"),
     ],
 )
 def test_names_that_people_type(typed, meant):
     assert str(parse_target(typed, find=list)) == meant
+
+
+@pytest.mark.parametrize("family", ["cuda", "hip"])
+def test_the_compiler_knows_every_architecture_that_is_offered(family):
+    for architecture in set(target_names._GPUS[family].values()):
+        assert compile_module(b"module {}", parse_target(f"{family}:{architecture}"))
 
 
 def test_an_unknown_architecture_lists_the_choices():
