@@ -120,7 +120,9 @@ def test_names_that_people_type(typed, meant):
 @pytest.mark.parametrize("family", ["cuda", "hip"])
 def test_the_compiler_knows_every_architecture_that_is_offered(family):
     for architecture in set(target_names._GPUS[family].values()):
-        assert compile_module(b"module {}", parse_target(f"{family}:{architecture}"))
+        assert compile_module(
+            b"util.func @f() { util.return }", parse_target(f"{family}:{architecture}")
+        )
 
 
 def test_an_unknown_architecture_lists_the_choices():
