@@ -63,7 +63,7 @@ def projection(order, kind, outputs, inputs, gated=False, activation="silu", ext
             residual[-rows:] if "residual" in extras else None,
             *shards,
         )
-        for rows in (len(x), 1, 2, 3, 4, 5, 7, 9, 15, 32, 33, 36, 37)
+        for rows in (len(x), 1, 2, 3, 4, 5, 7, 9, 13, 15, 21, 32, 33, 37)
     ]
     op = ops.Project(matrix, 1e-5 if norm is not None else 0.0, activation)
     return Case(

@@ -18,7 +18,7 @@ from sharkrun.runtime.signature import WORKER_MEMORY
 
 _LINE_WORDS = 16
 _PREFETCH_WORDS = 1024  # Between all of a thread's streams.
-_RUN_PAIRS = 32
+_RUN_PAIRS, _BAND_ROWS, _GROUPS_EACH = 32, 32, 4
 
 
 def project(team: CpuTeam, job: Projection) -> None:
@@ -27,9 +27,10 @@ def project(team: CpuTeam, job: Projection) -> None:
     num_rows, num_pairs, band_size = job.x.size(0), matrix.num_tiles // 2, product.band_size
     num_bands = (num_rows + (band_size - 1)) // band_size
     # Every run prepares its band again and starts on cold memory, so runs are long, and the
-    # workers get the same number each.
+    # workers get the same number each. Bands take the place of runs, where there are enough.
     workers = kernel.num_workers()
     num_runs = (((num_pairs - 1) // (workers * _RUN_PAIRS) + 1) * workers).min(num_pairs)
+    num_runs = num_runs.min((workers * _GROUPS_EACH + num_bands - 1) // num_bands)
     band, run = team.grid(num_bands, num_runs)
 
     first_row = band * band_size
@@ -75,9 +76,8 @@ class _Product:
         self.width = self.matrix.num_blocks * BLOCK
         self.tile_size = tile_size
         tallest = tile_size if tile_size <= 6 else tile_size // 2
-        self.row_counts = [tallest, *(size for size in (4, 2, 1) if size < tallest)]
-        fit = (WORKER_MEMORY // 2) // (4 * self.width)
-        self.band_size = min(fit, 36) // tallest * tallest
+        self.row_counts = [tallest, *(size for size in (8, 4, 2, 1) if size < tallest)]
+        self.band_size = min((WORKER_MEMORY // 2) // (4 * self.width), _BAND_ROWS)
 
     def read_block(self, source: Value, block: Value, scale: Value | None) -> list[Value]:
         """32 inputs of a row, normalised if the op has a norm, and zero past the row's end."""
