@@ -45,7 +45,7 @@ def step_work(manifest: Manifest, job: Job) -> dict[str, Work]:
     """For an average step: the weights are read once, and each sequence's pages once."""
     num_tokens, before = job.sequences * job.prompt, job.depth + (job.steps - 1) // 2
     work = {
-        role: Work(each.bytes, each.products * (job.sequences if role == "head" else num_tokens))
+        role: Work(each.bytes, each.products * num_tokens + each.pick_products * job.sequences)
         for role, each in manifest.workload.items()
     }
     position = manifest.workload["attention"]

@@ -12,7 +12,7 @@ from sharkrun.export.layers import Step
 from sharkrun.export.models.llama import Llama
 from sharkrun.export.packing import FLOATS
 from sharkrun.runtime.manifest import KnownAnswer
-from sharkrun.runtime.signature import FEW_TOKENS, PICKED_WIDTH
+from sharkrun.runtime.signature import FEW_TOKENS, PICKED_WIDTH, Pick
 
 _NUM_STEPS = 3
 _NUM_TOKENS = FEW_TOKENS + 1 + _NUM_STEPS  # The prompt takes `prefill`, and the rest `decode`.
@@ -42,4 +42,6 @@ def last_logits(model: Llama, tokens: Sequence[int], count: int) -> Tensor:
         cache = [torch.zeros(num_pages, p.page_elements, dtype=FLOATS[p.kind]) for p in pagings]
         step = Step(torch.tensor([[0, 0, *range(num_pages)]], dtype=torch.int32), cache, False)
         previous = torch.zeros(1, PICKED_WIDTH, dtype=torch.int32)
-        return model.head(model(torch.tensor(tokens, dtype=torch.int32), previous, step)[-count:])
+        picks = torch.zeros(count, len(Pick), dtype=torch.int32)
+        picks[:, Pick.SOURCE] = torch.arange(len(tokens) - count, len(tokens))
+        return model(torch.tensor(tokens, dtype=torch.int32), previous, picks, step)

@@ -35,7 +35,7 @@ class EntryPoint:
 def forward(model: Llama, tensors: list[Tensor], one_token_rows: bool) -> tuple[Tensor, ...]:
     tokens, previous, rows, picks, edits, masks, *cache = tensors
     step = Step(rows, cache, one_token_rows)
-    logits = model.head(ops.Take()(model(tokens, previous, step), picks))
+    logits = model(tokens, previous, picks, step)
     return ops.Select()(logits, picks, edits, masks), logits, *step.cache
 
 
@@ -63,7 +63,12 @@ def workload(model: Llama) -> dict[str, Work]:
             matrix, so_far = module.op.matrix, totals[module.op.role]
             stored = sum(shard.nbytes for shard in module.shards)
             products = matrix.inputs * matrix.outputs * (1 + matrix.gated)
-            totals[module.op.role] = Work(so_far.bytes + stored, so_far.products + products)
+            picked = products if module in model.after_take else 0
+            totals[module.op.role] = Work(
+                so_far.bytes + stored,
+                so_far.products + products - picked,
+                so_far.pick_products + picked,
+            )
     pagings, num_heads = model.attention.pagings, model.attention.num_heads
     stored = sum(p.page_elements // p.page_size * FLOATS[p.kind].itemsize for p in pagings)
     products = sum(2 * p.num_layers * num_heads * p.head_dim for p in pagings)

@@ -39,6 +39,7 @@ class CacheBuffer:
 class Work:
     bytes: int
     products: int
+    pick_products: int = 0  # More, for a token whose logits are wanted.
 
 
 @dataclass(frozen=True)

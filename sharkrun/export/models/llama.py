@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from sharkrun.errors import require
-from sharkrun.export import rotary
+from sharkrun.export import ops, rotary
 from sharkrun.export.config import Config
 from sharkrun.export.layers import Attention, Build, Projection, Step
 
@@ -66,11 +66,17 @@ class Llama(nn.Module):
         )
         self.embedding = None if tied else Projection(build, "embedding", hidden, {table: vocab})
 
-    def forward(self, tokens: Tensor, previous: Tensor, step: Step) -> Tensor:
-        """Activations [tokens, hidden], ready for `head`."""
+    @property
+    def after_take(self) -> list[object]:
+        return [self.layers[-1].gate_up, self.layers[-1].down, self.head]
+
+    def forward(self, tokens: Tensor, previous: Tensor, picks: Tensor, step: Step) -> Tensor:
+        """Logits [picks, vocabulary]."""
         x = (self.embedding or self.head).look_up(tokens, previous)
         for index, layer in enumerate(self.layers):
             assert isinstance(layer, Layer)
             x = layer.out(self.attention(layer.qkv(x), step, index), residual=x)
+            if layer is self.layers[-1]:  # Nothing reads the other tokens from here on.
+                x = ops.Take()(x, picks)
             x = layer.down(layer.gate_up(x), residual=x)
-        return x
+        return self.head(x)
