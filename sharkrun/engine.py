@@ -17,33 +17,38 @@ from typing import Any
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.generation import Generation
 from sharkrun.loop import Loop
+from sharkrun.observer import Observer
 from sharkrun.requests import Prompt, Request, Result, Sampling, Score
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, Bundle
+from sharkrun.runtime.model import Model
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.runtime.process import open_runner
 from sharkrun.runtime.runner import LocalRunner
 from sharkrun.scheduling import LlmRequest, Scheduler
-from sharkrun.scoring import Scoring
+from sharkrun.scoring import Echo, Scoring
 from sharkrun.speculation import load_drafter
 from sharkrun.stream import Stream
 from sharkrun.text.tokenizer import Tokenizer
 from sharkrun.timeline import Timeline
 
 _DEFAULT_WINDOW = 2048
-_MAX_TOKEN_LENGTH = 256  # Characters, on average over a prompt.
 
 
 class Engine:
     """Make one with `load`. Its methods may be called from any thread."""
 
-    def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+    def __init__(self, bundle: Bundle, options: EngineOptions, *observers: Observer) -> None:
         manifest = self._manifest = bundle.manifest
         self._ids = itertools.count()
-        drafter = load_drafter(options, manifest)
         with ExitStack() as on_failure:
-            runner = LocalRunner(bundle, options)
+            if drafter := load_drafter(options, manifest):
+                on_failure.callback(drafter.close)
+            runner = open_runner(bundle, options)
             on_failure.callback(runner.close)
             texts = bundle.read_text(TOKENIZER), bundle.read_text(TEMPLATE)
-            self._tokenizer = Tokenizer(*texts, manifest.special_tokens, manifest.vocab_size)
+            self._tokenizer = Tokenizer(
+                *texts, manifest.special_tokens, manifest.vocab_size, manifest.stop_tokens
+            )
             self._scheduler = Scheduler(
                 num_pages=runner.num_pages,
                 page_size=manifest.page_size,
@@ -59,9 +64,10 @@ class Engine:
             )
             timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
-        self._token_budget = runner.token_budget
+        self._token_budget, self._timeline = runner.token_budget, timeline
+        observers += (timeline,) if timeline else ()
         overlap = True if options.overlap is None and not runner.is_cpu else options.overlap
-        self._loop = Loop(runner, self._scheduler, overlap, timeline, drafter)
+        self._loop = Loop(runner, self._scheduler, overlap, observers, drafter)
         atexit.register(self.close)
 
     @classmethod
@@ -132,6 +138,11 @@ class Engine:
         """Lets the current step end, fails the open requests, and frees the device."""
         atexit.unregister(self.close)
         self._loop.close()
+        if os.getpid() == self._loop.pid:
+            self._tokenizer.close()
+            timeline, self._timeline = self._timeline, None
+            if timeline:
+                timeline.close()
 
     def __enter__(self) -> Engine:
         return self
@@ -139,36 +150,44 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property
+    def _model(self) -> Model:
+        """For benchmarks, which run it in this process."""
+        assert isinstance(self._loop.runner, LocalRunner)
+        return self._loop.runner.model
+
     def _prepare(self, given: Prompt | Request, sampling: Sampling | None, raw: bool) -> Generation:
         arrival = time.monotonic()
         if not isinstance(given, Request):
             given = Request(given)
         sampling = given.sampling or sampling or Sampling()
         require(isinstance(sampling, Sampling), "sampling", sampling, "a Sampling")
-        if isinstance(given.prompt, str) and len(given.prompt) > _MAX_TOKEN_LENGTH * self.capacity:
-            raise SharkrunError(  # Tokenising it would take seconds, and a hundred times its size.
-                f"the prompt has {len(given.prompt)} characters, but there is room for only "
-                f"{self.capacity} tokens: shorten it"
-            )
-        prompt = self.tokenize(given.prompt, raw=given.raw or raw)
+        prompt = self._tokenizer.encode(given.prompt, given.raw or raw, self.capacity)
         for token in itertools.chain(sampling.logit_bias, *sampling.stop_sequences):
             self._tokenizer.token_id(token)
+        stop_tokens = frozenset(() if sampling.ignore_eos else self._manifest.stop_tokens)
+        settings = {"max_tokens": sampling.max_tokens, "stop_tokens": stop_tokens, "n": sampling.n}
+        request, stream = self._open(given, prompt, arrival=arrival, **settings)
+        return Generation(request, sampling, self._manifest.sampling, self._tokenizer, stream)
+
+    def _prepare_echo(self, given: Request, num_top: int) -> Echo:
+        prompt = self._tokenizer.encode(given.prompt, given.raw, self.capacity)
+        request, stream = self._open(given, prompt, arrival=time.monotonic(), score=True)
+        return Echo(request, num_top, stream)
+
+    def _open(self, given: Request, prompt: list[int], **more: Any) -> tuple[LlmRequest, Stream]:
         request = LlmRequest(
             next(self._ids),
             prompt,
-            max_tokens=sampling.max_tokens,
-            stop_tokens=frozenset(() if sampling.ignore_eos else self._manifest.stop_tokens),
-            n=sampling.n,
             cache_salt=(given.cache_salt or "").encode(errors="surrogatepass"),
-            arrival=arrival,
             ttft_ms=given.ttft_ms,
             tbt_ms=given.tbt_ms,
             priority=given.priority,
             user=given.user,
+            **more,
         )
         self._scheduler.check(request)
-        stream = Stream(prompt, sampling.n, partial(self._loop.cancel, request.task_id))
-        return Generation(request, sampling, self._manifest.sampling, self._tokenizer, stream)
+        return request, Stream(prompt, request.n, partial(self._loop.cancel, request.task_id))
 
     def _score(self, tokens: list[int], context: int, logits: bool) -> Iterator[Score]:
         starts = iter(range(0, len(tokens) - 1, context))

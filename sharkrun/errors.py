@@ -9,6 +9,10 @@ class SharkrunError(Exception):
     """Bad input or an unusable environment. The message is one line, fit to show to a user."""
 
 
+class ModelError(SharkrunError):
+    """A request failed as it ran, with nothing in it that its sender could know to be wrong."""
+
+
 def require(holds: bool, name: str, value: object, wanted: str) -> None:
     if not holds:
         raise SharkrunError(f"{name} must be {wanted}, not {reprlib.repr(value)}")

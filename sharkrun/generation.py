@@ -5,7 +5,7 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from sharkrun.errors import SharkrunError
 from sharkrun.requests import Delta, Sampling
@@ -14,6 +14,9 @@ from sharkrun.scheduling import Event, LlmRequest, LlmTaskInput
 from sharkrun.stream import Stream
 from sharkrun.text.streaming import TextStream
 from sharkrun.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from sharkrun.text.grammar import Constraint
 
 _FILTERS = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
 _NEUTRAL = _FILTERS | {"repetition_penalty": 1.0}
@@ -46,6 +49,12 @@ class _Penalties:
         self.edits[token] = sampling.repetition_penalty or 1.0, bias
 
 
+class _Choice(NamedTuple):
+    text: TextStream
+    penalties: _Penalties
+    constraint: "Constraint | None"
+
+
 class Generation:
     wants_logits = is_backed_up = False
 
@@ -63,17 +72,21 @@ class Generation:
         defaults = {name: model_defaults.get(name, _NEUTRAL[name]) for name in unset}
         sampling = replace(sampling, **defaults)
         self._filters = {name: getattr(sampling, name) for name in _FILTERS}
-        # Penalties depend on the latest token, so such a row cannot be packed before it is back.
-        self.needs_tokens = bool(
+        self._is_penalised = bool(
             sampling.presence_penalty
             or sampling.frequency_penalty
             or sampling.repetition_penalty != 1
         )
+        constraint = tokenizer.vocabulary.compile(sampling) if sampling.constraint else None
+        # Both depend on the latest token, so such a row cannot be packed before it is back.
+        self.needs_tokens = self._is_penalised or bool(constraint)
+        self.finish_reasons: list[str] = []
         stops = sampling.stop, sampling.stop_sequences
         self._open = {
-            choice: (
+            choice: _Choice(
                 TextStream(tokenizer.decode, request.prompt, *stops),
                 _Penalties(sampling, request.prompt),
+                constraint.copy() if constraint else None,
             )
             for choice in range(sampling.n)
         }
@@ -84,12 +97,22 @@ class Generation:
 
     def selections(self, row: LlmTaskInput) -> list[Selection]:
         """Each position after a draft token is selected as if that token had been drawn."""
-        stop, penalties, made = row.start_position + len(row.tokens), self._open[row.choice][1], []
+        (_, penalties, constraint), made = self._open[row.choice], []
+        stop, num_top = row.start_position + len(row.tokens), self._logprobs or 0
+        if constraint and row.num_logits > 1:
+            constraint = constraint.copy()
         for back in reversed(range(row.num_logits)):
-            key, num_top = draw_key(self._seed, row.choice, stop - back), self._logprobs or 0
-            made.append(Selection(**self._filters, key=key, num_top=num_top, edits=penalties.edits))
-            if back and self.needs_tokens:
+            key, edits = draw_key(self._seed, row.choice, stop - back), penalties.edits
+            mask = constraint.mask if constraint else None
+            made.append(
+                Selection(**self._filters, key=key, num_top=num_top, edits=edits, mask=mask)
+            )
+            if back and self._is_penalised:
                 penalties = penalties.after(cast(int, row.tokens[-back]))
+            if (
+                back and constraint
+            ):  # One that the grammar forbids is not drawn, and ends the draft.
+                constraint.add(cast(int, row.tokens[-back]))
         return made
 
     def accept(self, events: Sequence[Event], outcome: Outcome) -> list[int]:
@@ -101,13 +124,18 @@ class Generation:
         return [event.choice for event in events if event.choice not in self._open]
 
     def advance(self, event: Event, selected: Selected) -> Delta:
-        text, penalties = self._open[event.choice]
-        if self.needs_tokens:
+        text, penalties, constraint = self._open[event.choice]
+        if self._is_penalised:
             penalties.add(event.token)
-        reason = event.finish_reason
-        new = text.add(event.token, is_end=reason == "stop", is_last=bool(reason))
+        reason, is_end = event.finish_reason, event.finish_reason == "stop"
+        if constraint and not is_end:
+            constraint.add(event.token)
+            constraint.check("the output cannot be held to its grammar")
+            reason = "stop" if constraint.is_complete else reason
+        new = text.add(event.token, is_end, is_last=bool(reason))
         reason = "stop" if text.is_stopped else reason
         if reason:
+            self.finish_reasons.append(reason)
             del self._open[event.choice]
         return Delta(
             choice=event.choice,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
@@ -15,6 +16,8 @@ MAX_CHOICES = 256
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_GRAMMAR_LENGTH = 1 << 18  # Characters, as JSON.
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 TopLogprobs = list[tuple[int, float]]  # Token ids with their log-probabilities, likeliest first.
@@ -39,6 +42,11 @@ class Sampling:
     frequency_penalty: float = 0.0
     repetition_penalty: float | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
+    # At most one of these, which holds the output to a form.
+    json_schema: Mapping[str, Any] | None = field(default=None, hash=False)
+    regex: str | None = None
+    choices: Sequence[str] | None = None  # Becomes a tuple.
+    grammar: str | None = None  # In llguidance's dialect of Lark.
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -69,10 +77,39 @@ class Sampling:
         object.__setattr__(self, "stop", tuple(stops))
         object.__setattr__(self, "stop_token_ids", _token_sequences(self.stop_token_ids))
         object.__setattr__(self, "logit_bias", _biases(self.logit_bias))
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise SharkrunError(f"{given[0]} and {given[1]} cannot be used together")
+        for name in given:
+            object.__setattr__(self, name, _constraint(name, getattr(self, name)))
+
+    @property
+    def constraint(self) -> str | None:
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     @property
     def stop_sequences(self) -> tuple[tuple[int, ...], ...]:
         return tuple((s,) if isinstance(s, int) else tuple(s) for s in self.stop_token_ids)
+
+
+def _constraint(name: str, given: Any) -> Any:
+    """A copy of it, checked but for its meaning, which is known only once it is compiled."""
+    if name == "json_schema":
+        require(isinstance(given, Mapping), name, given, "a JSON object")
+        given = dict(given)
+    elif name == "choices":
+        holds = isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)
+        require(holds and bool(given), name, given, "a list of one or more strings")
+    else:
+        require(isinstance(given, str) and bool(given), name, given, "text")
+    try:
+        text = json.dumps(given, ensure_ascii=False, allow_nan=False)
+        text.encode()
+    except (TypeError, ValueError, RecursionError) as error:
+        raise SharkrunError(f"{name} is not plain JSON in valid UTF-8: {error}") from error
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        raise SharkrunError(f"{name} is over the limit of {MAX_GRAMMAR_LENGTH} characters")
+    return tuple(given) if name == "choices" else json.loads(text)
 
 
 def _token_sequences(given: Any) -> tuple[int | tuple[int, ...], ...]:
@@ -157,6 +194,8 @@ class Request:
             given["logprobs"] = 0 if given["logprobs"] else None
         if "top_logprobs" in given:
             given["logprobs"] = given.pop("top_logprobs")
+        if given.keys() & CONSTRAINTS:  # It takes the place of a default of any kind.
+            given = dict.fromkeys(CONSTRAINTS) | given
         return cls(prompt, replace(sampling or Sampling(), **given), **settings)
 
 

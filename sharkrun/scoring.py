@@ -1,16 +1,20 @@
-"""One window of a text being scored, inside the engine."""
+"""Texts being scored, inside the engine."""
 
 import queue
 from collections.abc import Callable, Iterator, Sequence
 
 from sharkrun.errors import SharkrunError
-from sharkrun.requests import Score
+from sharkrun.requests import Delta, Score
 from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.scheduling import Event, LlmRequest, LlmTaskInput
+from sharkrun.stream import Stream
 
 
 class Scoring:
+    """One window of a long text, read in chunks."""
+
     needs_tokens = False
+    finish_reasons: Sequence[str] = ()
 
     def __init__(self, request: LlmRequest, offset: int, wants_logits: bool) -> None:
         """`offset` is the window's place in the whole text."""
@@ -27,10 +31,7 @@ class Scoring:
         return self.wants_logits and self._chunks.qsize() >= 2
 
     def selections(self, row: LlmTaskInput) -> list[Selection]:
-        stop = row.start_position + len(row.tokens) + 1
-        return [
-            Selection(target=each) for each in self.request.prompt[stop - row.num_logits : stop]
-        ]
+        return _targets(self.request, row, 0)
 
     def accept(self, events: Sequence[Event], outcome: Outcome) -> list[int]:
         picks = slice(events[0].pick, events[-1].pick + 1)
@@ -55,3 +56,34 @@ class Scoring:
                 raise chunk
             resume()
             yield chunk
+
+
+class Echo:
+    """A prompt, whose tokens after the first are streamed back with their log-probabilities."""
+
+    needs_tokens = wants_logits = is_backed_up = is_finished = False
+    finish_reasons: Sequence[str] = ()
+
+    def __init__(self, request: LlmRequest, num_top: int, stream: Stream) -> None:
+        self.request, self.stream, self._num_top = request, stream, num_top
+
+    def selections(self, row: LlmTaskInput) -> list[Selection]:
+        return _targets(self.request, row, self._num_top)
+
+    def accept(self, events: Sequence[Event], outcome: Outcome) -> list[int]:
+        for event in events:
+            token, logprob, top = outcome.selected[event.pick]
+            self.stream._push(
+                Delta(choice=0, token_id=token, text="", logprob=logprob, top_logprobs=top)
+            )
+        self.is_finished = bool(events[-1].finish_reason)
+        return []
+
+    def end(self, error: SharkrunError | None) -> None:
+        self.stream._end(error)
+
+
+def _targets(request: LlmRequest, row: LlmTaskInput, num_top: int) -> list[Selection]:
+    stop = row.start_position + len(row.tokens) + 1
+    tokens = request.prompt[stop - row.num_logits : stop]
+    return [Selection(target=token, num_top=num_top) for token in tokens]

@@ -12,7 +12,8 @@ from sharkrun.errors import SharkrunError
 from sharkrun.runtime.bundle import VMFB, Bundle
 from sharkrun.runtime.manifest import Manifest
 from sharkrun.runtime.options import EngineOptions
-from sharkrun.runtime.runner import LocalRunner
+from sharkrun.runtime.process import open_runner
+from sharkrun.runtime.runner import Runner
 from sharkrun.runtime.selection import Selection
 from sharkrun.scheduling import Decoding, Drafts, LlmTask, LlmTaskInput, Prices
 from sharkrun.scheduling.drafts import Lookup, Odds
@@ -29,6 +30,10 @@ class Drafter(Protocol):
     def draft(self, sequences: Sequence[Decoding], prices: Prices, select: Select) -> Drafts: ...
 
     def forget(self, task_id: Hashable) -> None: ...
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None: ...
 
 
 def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
@@ -50,9 +55,11 @@ def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
         pages=options.pages and -(-options.pages * manifest.page_size // bundle.manifest.page_size),
         memory_fraction=_DRAFT_MEMORY,
         token_budget=_DRAFT_BUDGET,
+        isolate=options.isolate,
+        step_timeout=options.step_timeout,
     )
     try:
-        return ModelDrafter(LocalRunner(bundle, own), bundle.manifest)
+        return ModelDrafter(open_runner(bundle, own), bundle.manifest)
     except SharkrunError as error:
         raise SharkrunError(f"the draft model: {error}") from error
 
@@ -69,6 +76,12 @@ class LookupDrafter:
 
     def forget(self, task_id: Hashable) -> None:
         self._lookups.pop(task_id, None)
+
+    def restart(self) -> None:
+        self._lookups.clear()
+
+    def close(self) -> None:
+        self._lookups.clear()
 
     def _draft(self, sequence: Decoding, prices: Prices) -> list[int]:
         return self._lookups[sequence.task_id][sequence.choice].draft(sequence.tokens, prices)
@@ -98,7 +111,7 @@ class _Follower:
 class ModelDrafter:
     """It draws with the model's own noise, so the two agree as often as their logits allow."""
 
-    def __init__(self, runner: LocalRunner, manifest: Manifest) -> None:
+    def __init__(self, runner: Runner, manifest: Manifest) -> None:
         self._runner, self._manifest = runner, manifest
         self._followers: dict[tuple[Hashable, int], _Follower] = {}
         self._free, self._untouched = list[int](), iter(range(runner.num_pages))
@@ -136,6 +149,13 @@ class ModelDrafter:
 
     def forget(self, task_id: Hashable) -> None:
         self._drop([key for key in self._followers if key[0] == task_id])
+
+    def restart(self) -> None:
+        self._drop(list(self._followers))
+        self._runner.restart()
+
+    def close(self) -> None:
+        self._runner.close()
 
     def _length(self, sequence: Decoding, prices: Prices) -> int:
         follower = self._followers.get(sequence[:2])

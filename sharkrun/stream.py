@@ -69,6 +69,16 @@ class Stream:
         if self._error:
             raise self._error
 
+    def _drain(self) -> tuple[list[Delta], bool]:
+        """For a sole reader that wants no `result`: removes the deltas, and says if that is all."""
+        has_ended, deltas = self._ended.is_set(), self._deltas[:]
+        del self._deltas[: len(deltas)]
+        if has_ended and self._error and not deltas:
+            raise self._error
+        if has_ended and self._error:
+            self._wake()
+        return deltas, has_ended and not self._error
+
     def _push(self, delta: Delta) -> None:
         self._deltas.append(delta)
         self._wake()

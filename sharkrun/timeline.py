@@ -3,13 +3,14 @@
 import json
 import os
 import time
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sharkrun.errors import SharkrunError
-from sharkrun.scheduling import LlmRequest, LlmTask
+from sharkrun.observer import Report
+from sharkrun.scheduling import LlmRequest
 
 
 class Timeline:
@@ -34,16 +35,17 @@ class Timeline:
         sizes = {"prompt_tokens": len(request.prompt), "n": request.n}
         self._span("b", request.task_id, request.arrival, args=sizes)
 
-    def end(self, task_id: Hashable) -> None:
+    def end(self, task_id: Hashable, reasons: Sequence[str]) -> None:
         self._span("e", task_id, time.monotonic())
         self._open.discard(task_id)
 
-    def step(self, task: LlmTask, start: float, seconds: float, pages: Mapping[str, int]) -> None:
+    def step(self, report: Report) -> None:
+        task, start, seconds = report.task, report.start, report.seconds
         sizes = {"rows": len(task.rows), "tokens": sum(len(row.tokens) for row in task.rows)}
         sizes |= {"transfers": len(task.transfers), "loads": len(task.loads)}
         name = task.entry_point if task.rows else "transfers"
         self._emit("X", name, start, dur=round(seconds * 1e6), args=sizes)
-        self._emit("C", "pages", start, args=pages)
+        self._emit("C", "pages", start, args=report.pages)
         for task_id in task.preempted:
             self._span("n", task_id, start, "preempted")
         chunks = {row.task_id: row for row in task.rows if len(row.tokens) > 1}

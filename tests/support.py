@@ -1,5 +1,6 @@
 """What several test folders share."""
 
+import contextlib
 import dataclasses
 import fcntl
 import functools
@@ -11,15 +12,17 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 import tokenizers
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import ExportOptions
 from sharkrun.runtime import cards
-from sharkrun.runtime.bundle import Bundle, sibling
+from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, Bundle, record, sibling
 from sharkrun.runtime.device import Device
 
 ROOT = Path(__file__).parent.parent
@@ -127,6 +130,35 @@ def edit_manifest(vmfb, **changes):
     """As if export had written it so: the checksum is made to fit."""
     manifest = dataclasses.replace(Bundle(vmfb).manifest, **changes)
     sibling(vmfb, ".manifest.json").write_text(manifest.dumps())
+
+
+def with_template(vmfb, template, tags=(), special=False):
+    """A copy of a bundle with another chat template, and a token for each of these tags."""
+    copy = copy_bundle(vmfb, scratch() / "model.vmfb")
+    tokenizer = tokenizers.Tokenizer.from_file(str(sibling(copy, TOKENIZER)))
+    tokenizer.add_tokens([tokenizers.AddedToken(tag, special=special) for tag in tags])
+    tokenizer.save(str(sibling(copy, TOKENIZER)))
+    sibling(copy, TEMPLATE).write_text(template)
+    changed = {suffix: record(sibling(copy, suffix)) for suffix in (TOKENIZER, TEMPLATE)}
+    edit_manifest(copy, files=Bundle(copy).manifest.files | changed)
+    return copy
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it did not happen"
+        time.sleep(0.01)
+    return result
+
+
+def workers(parent=None):
+    """The processes that run its models, oldest first."""
+    found = []
+    for child in sorted(psutil.Process(parent).children(), key=psutil.Process.create_time):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found += [child] * ("sharkrun.runtime.child" in child.cmdline())
+    return found
 
 
 def random_prompts(lengths, vocab_size=256):

@@ -68,7 +68,7 @@ def race(
 
 def limits(vmfb: Path, threads: int) -> list[float]:
     with Engine.load(vmfb, threads=threads) as engine:
-        model = engine._loop.runner.model
+        model = engine._model
         found = timing.measure_limits(model.device, model.module)
         return [j.num_tokens / timing.least_seconds(engine._manifest, j, found) for j in JOBS]
 

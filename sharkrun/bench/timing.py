@@ -34,7 +34,7 @@ class Timed(NamedTuple):
 
 def run(engine: Engine, job: Job, sampling: Sampling = GREEDY) -> Timed:
     """The first run of a job with a depth also fills the prefix cache for the later ones."""
-    prompts, model = job.prompts(engine._manifest.vocab_size), engine._loop.runner.model
+    prompts, model = job.prompts(engine._manifest.vocab_size), engine._model
     start, inside = time.perf_counter(), model.seconds
     engine.generate(prompts, replace(sampling, max_tokens=job.steps))
     seconds = time.perf_counter() - start

@@ -73,7 +73,7 @@ def _measure(engine: Engine, manifest: Manifest, jobs: list[Job], rounds: int) -
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
         1 if sys.platform == "darwin" else 1024
     )
-    counts, model = engine._scheduler.page_counts(), engine._loop.runner.model
+    counts, model = engine._scheduler.page_counts(), engine._model
     limits = timing.measure_limits(model.device, model.module)
     return {
         "bytes_a_second": limits.bytes_a_second,

@@ -10,6 +10,7 @@ from sharkrun.cli.terminal import complain
 from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import KV, WEIGHTS, ExportOptions, read_recipe
+from sharkrun.files import parse_object, read_object
 from sharkrun.requests import Sampling
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.options import EngineOptions
@@ -51,6 +52,8 @@ _SAMPLING: Flags = {
     "presence_penalty": (float, "X", "taken from the logit of each token generated so far"),
     "frequency_penalty": (float, "X", "the same, for each time that it was generated"),
     "repetition_penalty": (float, "X", "scales down the logit of each token seen so far"),
+    "json_schema": (str, "FILE|JSON", "hold the output to this JSON Schema"),
+    "regex": (str, "PATTERN", "hold the output to this regular expression"),
 }
 
 
@@ -94,6 +97,8 @@ class Parser(argparse.ArgumentParser):
         add = self.add_group("sampling", _SAMPLING).add_argument
         add("-n", type=int, metavar="N", help="choices for each prompt (default: 1)")
         add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
+        text = "hold the output to one of these; may be repeated"
+        add("--choice", dest="choices", action="append", metavar="TEXT", help=text)
         add("--ignore-eos", action="store_true", help="go on past the end of the answer")
         text = "end before these tokens; may be repeated"
         add("--stop-token-ids", action="append", type=token_ids, metavar="ID[,ID]", help=text)
@@ -114,18 +119,18 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _given(arguments: argparse.Namespace, names: Any) -> dict[str, Any]:
+def given(arguments: argparse.Namespace, names: Any) -> dict[str, Any]:
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
 
 def export_options(arguments: argparse.Namespace) -> ExportOptions:
-    options = ExportOptions(**_given(arguments, (each.name for each in fields(ExportOptions))))
+    options = ExportOptions(**given(arguments, (each.name for each in fields(ExportOptions))))
     return options.over(read_recipe(arguments.recipe)) if arguments.recipe else options
 
 
 def bundle_path(arguments: argparse.Namespace) -> Path:
     if arguments.vmfb is not None:
-        if unused := _given(arguments, _EXPORT):
+        if unused := given(arguments, _EXPORT):
             raise SharkrunError(f"{flag(min(unused))} is fixed at export: use it with --model")
         return Path(arguments.vmfb)
     options = export_options(arguments)
@@ -135,7 +140,7 @@ def bundle_path(arguments: argparse.Namespace) -> Path:
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    return EngineOptions(**_given(arguments, (each.name for each in fields(EngineOptions))))
+    return EngineOptions(**given(arguments, (each.name for each in fields(EngineOptions))))
 
 
 def load_engine(arguments: argparse.Namespace) -> Engine:
@@ -144,6 +149,11 @@ def load_engine(arguments: argparse.Namespace) -> Engine:
 
 
 def sampling(arguments: argparse.Namespace) -> Sampling:
-    given = _given(arguments, (each.name for each in fields(Sampling)))
-    given["logit_bias"] = dict(given.get("logit_bias", ()))
-    return Sampling(**given)
+    settings = given(arguments, (each.name for each in fields(Sampling)))
+    settings["logit_bias"] = dict(settings.get("logit_bias", ()))
+    if (schema := settings.get("json_schema")) is not None:
+        is_inline = schema.lstrip().startswith("{")
+        settings["json_schema"] = (
+            parse_object(schema, "--json-schema") if is_inline else read_object(Path(schema))
+        )
+    return Sampling(**settings)

@@ -52,7 +52,8 @@ def pack(
         picks.append(_PICK.pack(source, *draw, target, each.num_top, *changes))
         edits += [_EDIT.pack(token, *edit) for token, edit in each.edits.items()]
         if each.mask is not None:
-            masks.append(each.mask.ljust(4 * mask_width(vocab_size), b"\0"))
+            size = 4 * mask_width(vocab_size)
+            masks.append(each.mask[:size].ljust(size, b"\0"))
     tables = (picks, len(Pick)), (edits, len(Edit)), (masks, mask_width(vocab_size))
     return [np.array(tokens, np.int32), rows, *(_table(*each) for each in tables)]
 

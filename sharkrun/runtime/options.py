@@ -27,6 +27,8 @@ class EngineOptions:
     speculate: str | os.PathLike[str] | None = None
     overlap: bool | None = None
     trace: str | os.PathLike[str] | None = None
+    isolate: bool = False
+    step_timeout: float = 60
 
     def __post_init__(self) -> None:
         for name, check, low, high in (
@@ -47,7 +49,9 @@ class EngineOptions:
         for name in ("disk_cache", "trace", "speculate"):
             path = getattr(self, name)
             require(isinstance(path, str | os.PathLike | None) and path != "", name, path, "a path")
-        require(isinstance(self.prefix_cache, bool), "prefix_cache", self.prefix_cache, "a bool")
+        for name in ("prefix_cache", "isolate"):
+            require(isinstance(getattr(self, name), bool), name, getattr(self, name), "a bool")
+        require_number("step_timeout", self.step_timeout, 0.1, 10**6)
         require(isinstance(self.overlap, bool | None), "overlap", self.overlap, "a bool")
         require_number("disk_cache_gb", self.disk_cache_gb, 0, 10**6)
         holds = self.prefix_cache or self.disk_cache is None

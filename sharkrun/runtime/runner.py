@@ -1,9 +1,10 @@
-"""Runs tasks on a bundle's compiled module, in this process."""
+"""What the engine needs of a runner, and the one that runs a bundle in this process."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Protocol
 
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime import card_memory, cards, cpu, host, known_answer, llvmpipe, pool
@@ -19,8 +20,41 @@ from sharkrun.scheduling import LlmTask, Load
 _IF_FULL = "lower --pages, --memory-fraction or --token-budget"
 
 
+class RunnerLost(SharkrunError):
+    """The tasks in flight are gone, and so are all pages in memory. `restart` it to go on."""
+
+
+class Runner(Protocol):
+    is_cpu: bool
+    token_budget: int
+    num_pages: int
+    num_host_pages: int
+    on_loss: Callable[[], object]  # Called from another thread, after which `check` raises.
+
+    def prepare(
+        self,
+        task: LlmTask,
+        selections: Sequence[Selection],
+        wants_logits: bool = ...,
+        loaded: Callable[[Load, int], None] = ...,
+    ) -> Callable[[], Outcome]:
+        """Packs a task, which may be done while another runs, and gives the call that runs it.
+
+        There is a selection for each of the logits that the rows want. `loaded` is called from
+        another thread as each load ends.
+        """
+
+    def check(self) -> None: ...
+
+    def restart(self) -> None: ...
+
+    def close(self) -> None:
+        """Waits for the pages that are on their way to the disk."""
+
+
 class LocalRunner:
     def __init__(self, bundle: Bundle, options: EngineOptions) -> None:
+        self.on_loss: Callable[[], object] = lambda: None
         bundle.check_version()
         bundle.check_cpu()
         manifest = bundle.manifest
@@ -61,11 +95,6 @@ class LocalRunner:
         wants_logits: bool = False,
         loaded: Callable[[Load, int], None] = lambda *_: None,
     ) -> Callable[[], Outcome]:
-        """Packs a task, which may be done while another runs, and gives the call that runs it.
-
-        There is a selection for each of the logits that the rows want. `loaded` is called from
-        another thread as each load ends.
-        """
         packed = self.model.pack(task, selections) if task.rows else None
 
         def run() -> Outcome:
@@ -81,8 +110,13 @@ class LocalRunner:
 
         return run
 
+    def check(self) -> None:
+        """It cannot be lost without the process."""
+
+    def restart(self) -> None:
+        """Its pages need no clearing."""
+
     def close(self) -> None:
-        """Waits for the pages that are on their way to the disk."""
         if self._tiers.disk:
             self._tiers.disk.close()
 

@@ -20,9 +20,15 @@ class PageCache:
         self, num_pages: int, page_size: int, host_pages: int, has_disk: bool, stats: Stats
     ) -> None:
         self.page_size, self._has_disk, self._stats = page_size, has_disk, stats
-        self.device, self.host = Tier(num_pages), Tier(host_pages)
+        self._sizes = num_pages, host_pages
+        self.clear()
+
+    def clear(self) -> None:
+        """No sequence may be holding a page."""
+        self.device, self.host = map(Tier, self._sizes)
         self.transfers: list[Transfer] = []  # For the next task, like `loads`.
         self.loads: list[Load] = []
+        self._open_loads: set[Load] = set()
         self.woken: list[Sequence] = []
         # Keys that a seated sequence is going to name: that sequence, and who waits for it.
         self._claims: dict[bytes, tuple[Sequence, list[Sequence]]] = {}
@@ -88,9 +94,13 @@ class PageCache:
         places = (Location("device", self.device.hold(page)) for page in sequence.pages[first:])
         pairs = zip(keys, places, strict=False)
         self.loads.append(Load(tuple(Transfer(Location("disk", key), to) for key, to in pairs)))
+        self._open_loads.add(self.loads[-1])
         return self.loads[-1]
 
     def end_load(self, load: Load, count: int) -> None:
+        if load not in self._open_loads:
+            return
+        self._open_loads.remove(load)
         for source, destination in load.transfers[:count]:
             self.device.name(destination.page, source.page)
         for _, destination in reversed(load.transfers):

@@ -14,7 +14,7 @@ from sharkrun.scheduling.drafts import Decoding, Prices
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.policies import POLICIES, Policy, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
-from sharkrun.scheduling.sequences import Account, Group, Plan, Sequence
+from sharkrun.scheduling.sequences import STATES, Account, Group, Plan, Sequence
 from sharkrun.scheduling.tasks import Drafts, Event, LlmRequest, LlmTask, Load, Stats
 
 Results = Items[Items[int]]  # For each row, a token for each of the logits that it wanted.
@@ -54,6 +54,7 @@ class Scheduler:
         require(is_instance, "policy", policy, "a name or an instance of a Policy")
 
         self.stats = Stats()
+        self.num_pages, self.num_host_pages = num_pages, host_pages
         self.capacity = min(max_context, num_pages * page_size)  # The longest prompt.
         self._max_context, self._token_budget = max_context, token_budget
         self._policy, self._swaps, self._shares = policy, preempt == "swap", prefix_cache
@@ -83,6 +84,14 @@ class Scheduler:
         device, host = self._cache.device, self._cache.host
         counts = len(device.holds), device.num_idle, len(host.holds), host.num_idle
         return dict(zip(("held", "cached", "host_held", "host_cached"), counts, strict=True))
+
+    def request_counts(self) -> dict[str, int]:
+        """By the state of each one's furthest choice. Any thread may call it."""
+        counts = dict.fromkeys(STATES, 0)
+        for group in list(self._groups.values()):
+            states = [each.state for each in list(group.choices.values())]
+            counts[max(states, key=STATES.index, default=STATES[0])] += 1
+        return counts
 
     def check(self, request: LlmRequest) -> None:
         """Refuses a request that could never run. It reads no state, so any thread may call it."""
@@ -144,6 +153,18 @@ class Scheduler:
         if (group := self._groups.get(task_id)) and group in self._paused:
             self._paused.remove(group)
             for sequence in group.choices.values():
+                self._prefill.add(sequence)
+
+    def restart(self) -> None:
+        """For a runner that has lost its memory. Outstanding tasks and loads are void."""
+        sequences = [each for group in self._groups.values() for each in group.choices.values()]
+        for sequence in sequences:
+            self._unseat(sequence)
+            self._cache.drop_swap(sequence)
+        self._cache.clear()
+        self._in_flight.clear()
+        for sequence in sequences:
+            if sequence.group not in self._paused:
                 self._prefill.add(sequence)
 
     def decoding(self) -> tuple[list[Decoding], Prices]:

@@ -10,6 +10,7 @@ from sharkrun.scheduling.tasks import Earlier, LlmRequest, LlmTaskInput
 
 PATIENCE = 16  # How many turns in a row anything can be passed over, whatever the policy.
 NO_TASK = (-2, 0)
+STATES = ("waiting", "preempted", "swapped", "prefilling", "decoding")
 
 
 class Tail(NamedTuple):
@@ -74,6 +75,12 @@ class Sequence:
     @property
     def is_seated(self) -> bool:
         return bool(self.pages)
+
+    @property
+    def state(self) -> str:
+        if self.is_seated:
+            return "decoding" if self.num_generated and self.num_unplanned <= 1 else "prefilling"
+        return "swapped" if self.swapped else "preempted" if self.seniority else "waiting"
 
 
 @dataclass(slots=True)

@@ -1,1 +1,1 @@
-"""Text to tokens and back: the tokenizer, chat templates, streaming and stop strings."""
+"""Text to tokens and back: tokenizer, chat templates, streaming, grammars and tool calls."""

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -28,12 +29,14 @@ class ChatTemplate:
         except TemplateError as error:
             raise SharkrunError(f"the chat template is not valid ({error}): use --raw") from error
 
-    def render(self, messages: Sequence[Mapping[str, Any]]) -> str:
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         """The conversation so far, and the opening of the assistant's turn."""
         require(len(messages) <= MAX_MESSAGES, "messages", len(messages), f"{MAX_MESSAGES} at most")
-        plain = [_with_plain_content(message) for message in messages]
+        plain = [plain_message(message) for message in messages]
         try:
-            return self._template.render(messages=plain, add_generation_prompt=True)
+            return self._template.render(
+                {"add_generation_prompt": True, **variables}, messages=plain
+            )
         except Exception as error:  # A template is a program, and may fail in any way.
             raise SharkrunError(f"the chat template refused the messages: {error}") from error
 
@@ -42,15 +45,38 @@ def _as_if(tag: re.Match[str]) -> str:
     return tag[1] + ("endif" if tag[2] else "if true")
 
 
-def _with_plain_content(message: Mapping[str, Any]) -> dict[str, Any]:
-    role, content = message.get("role"), message.get("content")
-    require(isinstance(role, str), "a message's role", role, "text")
+def plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
+    """From OpenAI's form to that of templates, which want text, and arguments as objects."""
+    plain = {name: value for name, value in message.items() if value is not None}
+    require(isinstance(plain.get("role"), str), "a message's role", plain.get("role"), "text")
+    if plain["role"] == "developer":
+        plain["role"] = "system"
+    if calls := plain.pop("tool_calls", None):
+        require(isinstance(calls, list), "tool_calls", calls, "a list")
+        plain["tool_calls"] = [_plain_call(call) for call in calls]
+    content = plain.get("content", "" if plain["role"] == "assistant" else None)
     if isinstance(content, list):
-        texts = [part.get("text") if isinstance(part, dict) else None for part in content]
-        if all(isinstance(text, str) for text in texts):
-            content = "\n".join(map(str, texts))
+        content = "\n".join(map(_text_of, content))
     require(isinstance(content, str), "a message's content", content, "text or text parts")
-    return {**message, "content": content}
+    return plain | {"content": content}
+
+
+def _text_of(part: Any) -> str:
+    kind, text = (part.get("type"), part.get("text")) if isinstance(part, dict) else (None, None)
+    if isinstance(kind, str) and "image" in kind:
+        raise SharkrunError("images are not supported: a message's content must be text parts")
+    require(isinstance(text, str), "a message's content", part, "text or text parts")
+    return str(text)
+
+
+def _plain_call(call: Any) -> dict[str, Any]:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise SharkrunError("each of tool_calls must have a function with a name")
+    arguments: Any = function.get("arguments") or {}
+    with suppress(TypeError, ValueError, RecursionError):  # A model may have written bad JSON.
+        arguments = json.loads(arguments)
+    return {**call, "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 _UNFINISHED = "\ufffd"
 _MAX_CONTEXT = 8
+_MAX_BROKEN = 32
 
 
 class Detokenizer:
@@ -27,6 +28,11 @@ class Detokenizer:
         new, self._num_given = certain[self._num_given :], max(len(certain), self._num_given)
         if certain == text:
             self._settle(self._context + self._pending)
+        elif len(self._pending) > _MAX_BROKEN < len(text) - len(certain):
+            # Broken bytes without end would be decoded again for ever. Only the last can mend.
+            self._pending = self._pending[-3:]
+            new += text[self._num_given : -1]
+            self._num_given = len(self._pending_text()) - 1
         return new
 
     def flush(self) -> str:

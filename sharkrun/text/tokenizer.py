@@ -4,7 +4,7 @@ import operator
 import reprlib
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
@@ -12,6 +12,12 @@ from sharkrun.errors import SharkrunError, require
 from sharkrun.files import MAX_CHARACTERS, is_unicode
 from sharkrun.requests import Prompt
 from sharkrun.text.chat import ChatTemplate
+
+if TYPE_CHECKING:
+    from sharkrun.text.grammar import Vocabulary
+
+_MAX_TOKEN_LENGTH = 256  # Characters, on average over a prompt.
+_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # Text, even where they are special.
 
 
 class Tokenizer:
@@ -21,10 +27,12 @@ class Tokenizer:
         template: str | None,
         special_tokens: Mapping[str, str],
         vocab_size: int,
+        stop_tokens: Sequence[int] = (),
     ) -> None:
         """`definition` is a tokenizer.json. With none, prompts are token ids and text is empty."""
-        self._source, self._special_tokens, self._vocab_size = template, special_tokens, vocab_size
-        self._tokenizer = None
+        self.template, self._special_tokens, self._vocab_size = template, special_tokens, vocab_size
+        self._stop_tokens = [token for token in stop_tokens if 0 <= token < vocab_size]
+        self._tokenizer, self._hidden = None, set[int]()
         if definition is not None:
             try:
                 self._tokenizer = tokenizers.Tokenizer.from_str(definition)
@@ -32,8 +40,11 @@ class Tokenizer:
                 raise SharkrunError(f"tokenizer.json is not valid: {error}") from error
             self._tokenizer.no_truncation()
             self._tokenizer.no_padding()
+            added = self._tokenizer.get_added_tokens_decoder().items()
+            self._hidden = {n for n, token in added if token.special and token.content not in _TAGS}
 
-    def encode(self, prompt: Prompt, raw: bool = False) -> list[int]:
+    def encode(self, prompt: Prompt, raw: bool = False, room: int = MAX_CHARACTERS) -> list[int]:
+        """Text that could never fit a `room` of so many tokens is refused unread."""
         if hasattr(prompt, "tolist"):  # From numpy or torch.
             prompt = prompt.tolist()
         holds = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
@@ -42,38 +53,80 @@ class Tokenizer:
             raise SharkrunError("the prompt is empty")
         items: Sequence[Any] = prompt
         if isinstance(prompt, str):
-            if raw or self._source is None:
-                items = self._encode_text(prompt, add_special_tokens=True)
-            else:
-                items = [{"role": "user", "content": prompt}]
-        if items and all(isinstance(item, Mapping) for item in items):
+            if raw or self.template is None:
+                return self.encode_text(prompt, True, room)
+            _check_length(prompt, room)
+            items = [{"role": "user", "content": prompt}]
+        if all(isinstance(item, Mapping) for item in items):
             # The template decides which special tokens there are, as in transformers.
-            items = self._encode_text(self._template.render(items), add_special_tokens=False)
+            return self.encode_text(self.render(items, {}), False, room)
         return [self.token_id(item) for item in items]
 
-    def decode(self, token_ids: Sequence[int]) -> str:
-        return str(self._tokenizer.decode(token_ids)) if self._tokenizer else ""
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        return self._template.render(messages, variables)
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if self._source is None:
-            raise SharkrunError("this model has no chat template: give a prompt, not messages")
-        return ChatTemplate(self._source, self._special_tokens)
-
-    def _encode_text(self, text: str, add_special_tokens: bool) -> list[int]:
+    def encode_text(self, text: str, add_special_tokens: bool, room: int) -> list[int]:
         if self._tokenizer is None:
             raise SharkrunError("this bundle has no tokenizer: give the prompt as token ids")
-        if len(text) > MAX_CHARACTERS:
-            raise SharkrunError(f"the prompt is over the limit of {MAX_CHARACTERS} characters")
+        _check_length(text, room)
         if not is_unicode(text):
             raise SharkrunError("the prompt is not valid UTF-8 text")
         # The batch form releases the interpreter lock, so a long prompt stalls no other stream.
         (encoding,) = self._tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
         )
-        ids = list(encoding.ids)
-        bos = self._tokenizer.token_to_id(self._special_tokens.get("bos_token", ""))
+        ids = encoding.ids
+        self.token_id(max(ids, default=0))
+        bos = self.find(self._special_tokens.get("bos_token", ""))
         return ids[1:] if add_special_tokens and ids[:2] == [bos, bos] else ids
+
+    def decode(self, token_ids: Sequence[int]) -> str:
+        """Without special tokens."""
+        shown = [token for token in token_ids if token not in self._hidden]
+        return self._tokenizer.decode(shown, False) if self._tokenizer else ""
+
+    def decode_whole(self, token_ids: Sequence[int]) -> str:
+        return self._tokenizer.decode_batch([token_ids], False)[0] if self._tokenizer else ""
+
+    def spell(self, token: int) -> bytes:
+        """A token's own bytes, which may be part of a character."""
+        vocabulary = self._vocabulary
+        if isinstance(vocabulary, str):
+            return self.decode_whole([token]).encode()
+        return vocabulary.spell(token)
+
+    def find(self, text: str) -> int | None:
+        """The token that is exactly this, if there is one."""
+        return self._tokenizer.token_to_id(text) if self._tokenizer else None
+
+    def close(self) -> None:
+        if "_vocabulary" in vars(self) and not isinstance(self._vocabulary, str):
+            self._vocabulary.close()
+
+    @property
+    def vocabulary(self) -> "Vocabulary":
+        if isinstance(self._vocabulary, str):
+            raise SharkrunError(f"this model cannot be held to a grammar: {self._vocabulary}")
+        return self._vocabulary
+
+    @cached_property
+    def _vocabulary(self) -> "Vocabulary | str":
+        """Or why there can be none."""
+        from sharkrun.text.grammar import Vocabulary  # Only here: most runs have no grammar.
+
+        if self._tokenizer is None:
+            return "its bundle has no tokenizer"
+        size = max(self._vocab_size, self._tokenizer.get_vocab_size())
+        try:
+            return Vocabulary(self._tokenizer.to_str(), size, self._stop_tokens)
+        except ValueError as error:
+            return " ".join(str(error).split())[:300]
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if self.template is None:
+            raise SharkrunError("this model has no chat template: give a prompt, not messages")
+        return ChatTemplate(self.template, self._special_tokens)
 
     def token_id(self, item: Any) -> int:
         holds = hasattr(item, "__index__") and not isinstance(item, bool)
@@ -84,3 +137,13 @@ class Tokenizer:
                 f"(0 to {self._vocab_size - 1})"
             )
         return operator.index(item)
+
+
+def _check_length(text: str, room: int) -> None:
+    if len(text) > _MAX_TOKEN_LENGTH * room:
+        raise SharkrunError(  # Tokenising it would take seconds, and a hundred times its size.
+            f"the prompt has {len(text)} characters, but there is room for only "
+            f"{room} tokens: shorten it"
+        )
+    if len(text) > MAX_CHARACTERS:
+        raise SharkrunError(f"the prompt is over the limit of {MAX_CHARACTERS} characters")

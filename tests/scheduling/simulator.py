@@ -139,6 +139,8 @@ class Simulation:
                 choices = range(request.n) if choice is None else [0]
                 self.cancelled |= {(request.task_id, each) for each in choices}
                 scheduler.cancel(request.task_id, choice)
+        if step < 60 and rng.random() < 0.01:
+            self.crash()
         if self.paused and rng.random() < 0.2:
             scheduler.resume(self.paused.pop())
         if self.loads and rng.random() < 0.5:
@@ -153,6 +155,16 @@ class Simulation:
                 count += 1
             self.reached["abandoned load"] += load not in scheduler._prefill._loading
             scheduler.loaded(load, count)
+
+    def crash(self):
+        """The machine loses its memory and its work, but a load's last report is still heard."""
+        self.scheduler.restart()
+        for place in [place for place in self.machine.memory if place[0] != "disk"]:
+            del self.machine.memory[place]
+        for load in self.loads:
+            self.scheduler.loaded(load, len(load.transfers))
+        self.reached["crash"] += bool(self.in_flight)
+        self.in_flight, self.loads, self.machine.last = [], [], []
 
     def drafts(self):
         """The oracle's own tokens, with some made wrong."""

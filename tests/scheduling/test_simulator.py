@@ -9,7 +9,7 @@ from tests.scheduling.simulator import simulate
 RARE = [
     *("device to device", "device to host", "host to device", "device to disk", "disk_hit_pages"),
     *("failed load", "abandoned load", "preemptions", "swapped_pages", "cached_tokens"),
-    *("follower", "overlap", "dropped result", "accepted_tokens", "rejected draft"),
+    *("follower", "overlap", "dropped result", "accepted_tokens", "rejected draft", "crash"),
 ]
 CACHE, SCHEDULER = pages.PageCache, scheduler.Scheduler
 PREFILL = prefill.ChunkedPrefillScheduler

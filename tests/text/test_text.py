@@ -118,7 +118,17 @@ def test_text_ends_before_a_stop_sequence_of_tokens(text, want, reason):
 
 def test_the_generation_tag_of_transformers_is_transparent():
     template = ChatTemplate("a {%- generation %}b{% endgeneration -%} c", {})
-    assert template.render([]) == "abc"
+    assert template.render([], {}) == "abc"
+
+
+def test_endless_broken_bytes_are_not_held_back():
+    tokenizer = BYTES
+    shark = byte_tokens(tokenizer, "🦈")
+    for count in range(30, 70):
+        tokens = shark[1:2] * count + shark
+        streamed = deltas(tokenizer, [1], tokens)
+        assert joined(streamed) == "\ufffd" * count + "🦈"
+        assert len(streamed[-1].text) < 40
 
 
 def test_one_bos_by_every_route():
@@ -132,7 +142,7 @@ def test_one_bos_by_every_route():
 
 def test_a_message_is_never_run_as_a_template():
     parts = [{"type": "text", "text": "{{ 6 * 7 }}"}, {"type": "text", "text": "<b>"}]
-    rendered = ChatTemplate(TEMPLATE, {}).render([{"role": "user", "content": parts}])
+    rendered = ChatTemplate(TEMPLATE, {}).render([{"role": "user", "content": parts}], {})
     assert rendered == "{{ 6 * 7 }}\n<b>"
 
 

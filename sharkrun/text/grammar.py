@@ -1,0 +1,110 @@
+"""Holds output to a grammar, through llguidance. Every kind of constraint becomes a Lark rule."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import llguidance
+
+from sharkrun.errors import SharkrunError
+from sharkrun.requests import Sampling
+from sharkrun.text.vetting import Vetting
+
+# At most one space, and only after a separator: a model cannot spend its tokens on whitespace.
+_JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
+# Other requests wait for a mask. Each token earns some CPU time, of which only so much is saved.
+_SECONDS_A_TOKEN, _SAVED_SECONDS = 0.05, 1.0
+
+
+def json_rule(schema: Mapping[str, Any]) -> str:
+    return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def answer_rule(sampling: Sampling) -> str | None:
+    """The right-hand side of a rule for its schema, regex or choices."""
+    if sampling.json_schema is not None:
+        return json_rule(sampling.json_schema)
+    if sampling.regex is not None:
+        return f"/{llguidance.regex_to_lark(sampling.regex, 'dw')}/"
+    return " | ".join(map(literal, sampling.choices)) if sampling.choices else None
+
+
+class Vocabulary:
+    """The tokens as llguidance sees them: as bytes."""
+
+    def __init__(self, definition: str, size: int, stop_tokens: Sequence[int]) -> None:
+        self._stop_tokens = stop_tokens
+        tokens = definition, size, list(stop_tokens) or None
+        self._tokens, self._vetting = llguidance.LLTokenizer(*tokens), Vetting(tokens)
+
+    def spell(self, token: int) -> bytes:
+        return self._tokens.decode_bytes([token])
+
+    def is_special(self, token: int) -> bool:
+        """A grammar has to name such a token by its id. No text matches it."""
+        return self._tokens.is_special_token(token)
+
+    def compile(self, sampling: Sampling) -> Constraint:
+        """It may take a second, for which it releases the interpreter lock."""
+        lark = sampling.grammar or f"start: {answer_rule(sampling)}"
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+        problem = f"the {sampling.constraint} cannot be used"
+        self._vetting.check(grammar, problem)
+        matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+        constraint = Constraint(matcher, self._stop_tokens)
+        constraint.check(problem)
+        return constraint
+
+    def close(self) -> None:
+        self._vetting.close()
+
+
+class Constraint:
+    """One choice's place in a grammar. `mask` has a bit for each token that may come next."""
+
+    def __init__(
+        self, matcher: llguidance.LLMatcher, stop_tokens: Sequence[int], mask: bytes | None = None
+    ) -> None:
+        self._matcher, self._stop_tokens = matcher, stop_tokens
+        self.mask, self._seconds_left = mask or self._next_mask(), _SAVED_SECONDS
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def copy(self) -> Constraint:
+        return Constraint(self._matcher.deep_copy(), self._stop_tokens, self.mask)
+
+    def add(self, token: int) -> None:
+        start = time.thread_time()
+        self._matcher.consume_token(token)
+        self.mask = self._next_mask()
+        earned = _SECONDS_A_TOKEN - (time.thread_time() - start)
+        self._seconds_left = min(self._seconds_left + earned, _SAVED_SECONDS)
+
+    def check(self, problem: str) -> None:
+        if self._seconds_left < 0:
+            raise SharkrunError(f"{problem}: it takes over {_SECONDS_A_TOKEN} s for each token")
+        if self._matcher.is_error():
+            first, *rest = self._matcher.get_error().strip().split("\n")
+            causes = [
+                line.removeprefix("error:")[:200] for line in rest if line.startswith("error:")
+            ]
+            raise SharkrunError(f"{problem}: {first[:300]}{''.join(causes[:1])}")
+
+    def _next_mask(self) -> bytes | None:
+        if self.is_complete and not self._matcher.is_accepting():
+            return None
+        mask = bytearray(self._matcher.compute_bitmask())
+        if not self._matcher.is_accepting():  # A stop token may also be ordinary text.
+            for token in self._stop_tokens:
+                mask[token // 8] &= ~(1 << token % 8)
+        return bytes(mask)
