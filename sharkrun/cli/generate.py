@@ -23,6 +23,7 @@ other commands, each with its own --help:
   sharkrun export MODEL -o model.vmfb    compile a model into a bundle
   sharkrun inspect --vmfb model.vmfb     describe a bundle
   sharkrun chat --vmfb model.vmfb        talk to it
+  sharkrun serve --vmfb model.vmfb       serve it through OpenAI's API
   sharkrun bench --vmfb ...              time a bundle
   sharkrun perplexity FILE --vmfb ...    score a text
 

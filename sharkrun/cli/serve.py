@@ -1,0 +1,69 @@
+"""`sharkrun serve`"""
+
+import logging
+import os
+import resource
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+
+from sharkrun.cli import flags
+from sharkrun.cli.terminal import say
+from sharkrun.engine import Engine
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.server import app, listener
+from sharkrun.server.metrics import Metrics
+from sharkrun.server.options import ServerOptions
+
+_KEY_VARIABLE = "SHARKRUN_API_KEY"
+_SERVER: flags.Flags = {
+    "host": (str, "ADDRESS", "default: 127.0.0.1, which only this machine can reach"),
+    "port": (int, "N", "default: 8000; 0 takes any that is free"),
+    "api_key": (str, "KEY", f"require this bearer token (default: ${_KEY_VARIABLE})"),
+    "served_model_name": (str, "NAME", "the model's name in answers (default: its source)"),
+    "max_queue": (int, "N", "open sequences, past which the answer is 429 (default: 2048)"),
+    "step_timeout": (float, "S", "restart a worker whose step takes longer (default: 60)"),
+    "send_timeout": (float, "S", "drop a client that reads nothing for this long (default: 60)"),
+    "drain_timeout": (float, "S", "how long open requests get after SIGTERM (default: 60)"),
+}
+_EPILOG = """\
+example:
+  sharkrun serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+"""
+
+
+def run(arguments: Sequence[str]) -> int:
+    parser = flags.Parser("sharkrun serve", "Serves a model through OpenAI's HTTP API.", _EPILOG)
+    add = parser.add_group("server", _SERVER).add_argument
+    text = "let web pages from here use the server; may be repeated"
+    add("--allow-origin", action="append", metavar="URL", help=text)
+    parser.add_engine_flags()
+    parser.set_defaults(api_key=os.environ.get(_KEY_VARIABLE))
+    parsed = parser.parse_args(arguments)
+    options = ServerOptions(**flags.given(parsed, (each.name for each in fields(ServerOptions))))
+    settings = replace(flags.engine_options(parsed), isolate=True)
+    _prepare_process()
+    if not options.is_loopback and options.api_key is None:
+        say("Anyone who can reach this address can use the model: consider --api-key")
+
+    with listener.listen(options) as listening:
+        bundle = Bundle(flags.bundle_path(parsed))
+        model = options.served_model_name or bundle.manifest.source
+        metrics = Metrics(model)
+        with Engine(bundle, settings, metrics) as engine:
+            metrics.engine = engine
+            engine._tokenizer.spell(0)  # Builds the vocabulary, which would stall streams later.
+            routes = app.build(engine, metrics, model, options, settings.step_timeout / 2)
+            listener.serve(routes, engine, listening, options)
+            if engine._loop.failure:
+                raise engine._loop.failure
+    return 0
+
+
+def _prepare_process() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("sharkrun").setLevel(logging.INFO)
+    # The usual limit of 1,024 open files would be reached before the queue is full.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

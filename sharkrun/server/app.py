@@ -1,0 +1,85 @@
+"""The routes."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4 as _PROMETHEUS
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp
+
+from sharkrun.engine import Engine
+from sharkrun.server import chat, completions, tokens
+from sharkrun.server.errors import ApiError
+from sharkrun.server.exchange import Desk, Exchange, Handler
+from sharkrun.server.guard import Guard
+from sharkrun.server.metrics import Metrics
+from sharkrun.server.options import ServerOptions
+
+_POSTS: dict[str, Handler] = {
+    "/v1/chat/completions": chat.order,
+    "/v1/completions": completions.order,
+    "/tokenize": tokens.tokenize,
+    "/detokenize": tokens.detokenize,
+}
+_PAGE = {
+    "/": ("index.html", "text/html"),
+    "/page.js": ("page.js", "text/javascript"),
+    "/page.css": ("page.css", "text/css"),
+}
+_PAGE_HEADERS = {
+    "content-security-policy": "default-src 'self'; img-src data:; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+}
+
+
+def build(
+    engine: Engine, metrics: Metrics, model: str, options: ServerOptions, stall_seconds: float
+) -> ASGIApp:
+    app = FastAPI(openapi_url=None, redirect_slashes=False)
+    desk = Desk(engine, model, options.max_queue)
+    card: dict[str, Any] = {"id": model, "object": "model", "created": int(time.time())}
+    card |= {"owned_by": "sharkrun", "max_model_len": engine.capacity}
+
+    def route(path: str, method: str, respond: Callable[[], Response]) -> None:
+        async def endpoint(request: Request) -> Response:
+            return respond()
+
+        app.add_route(path, endpoint, [method])
+
+    def health() -> Response:
+        loop = engine._loop
+        if loop.stopped:
+            return ApiError(503, str(loop.stopped)).response()
+        if (seconds := loop.stalled_seconds) > stall_seconds:
+            return ApiError(503, f"requests have waited {seconds:.0f} s for a step").response()
+        return JSONResponse({"status": "ok"})
+
+    for path, handler in _POSTS.items():
+        route(path, "POST", partial(Exchange, desk, handler))
+    for path, (name, kind) in _PAGE.items():
+        content = (files(__package__) / "page" / name).read_bytes()
+        route(path, "GET", partial(Response, content, 200, _PAGE_HEADERS, kind))
+    route("/health", "GET", health)
+    route("/v1/models", "GET", lambda: JSONResponse({"object": "list", "data": [card]}))
+    route("/v1/models/{name:path}", "GET", lambda: JSONResponse(card))
+    route("/metrics", "GET", lambda: Response(metrics.exposition(), media_type=_PROMETHEUS))
+    route("/status", "GET", lambda: JSONResponse(metrics.status()))
+    app.add_exception_handler(HTTPException, _no_route)
+
+    guarded = Guard(app, options, ("/health", *_PAGE))
+    if not options.allow_origin:
+        return guarded
+    methods, shown = ["GET", "POST"], ["retry-after"]
+    return CORSMiddleware(guarded, options.allow_origin, methods, ["*"], expose_headers=shown)
+
+
+async def _no_route(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    problem = f"{error.detail.lower()}: {request.method} {request.scope['path'][:200]}"
+    return ApiError(error.status_code, problem, headers=error.headers).response()

@@ -1,0 +1,98 @@
+"""One POST, from its body to its answer. A disconnect at any point cancels it."""
+
+import asyncio
+import logging
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from fastapi import Request, Response
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError
+from sharkrun.server import answers, body
+from sharkrun.server.door import Door, Load
+from sharkrun.server.errors import ApiError
+from sharkrun.server.fields import Fields
+from sharkrun.server.order import Json, Order
+
+Handler = Callable[[Engine, Fields], Order | Json]
+_MAY_COMPILE = (b'"response_format"', b'"structured_outputs"', b'"guided_', b'"tools"')
+_log = logging.getLogger("sharkrun")
+
+
+class Desk:
+    """What all exchanges share."""
+
+    def __init__(self, engine: Engine, model: str, max_queue: int) -> None:
+        self.engine, self.model, self.door = engine, model, Door(max_queue)
+        # Long prompts and grammars wait for each other, and not the plain requests for them.
+        self._light, self._heavy = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
+
+    async def prepare(self, handler: Handler, data: bytes) -> Order | str:
+        def work() -> Order | str:
+            made = handler(self.engine, body.parse(data))
+            return made if isinstance(made, Order) else answers.dump(made)
+
+        is_heavy = len(data) > body.SMALL_BYTES or any(word in data for word in _MAY_COMPILE)
+        return await asyncio.wrap_future((self._heavy if is_heavy else self._light).submit(work))
+
+
+class Exchange(Response):
+    def __init__(self, desk: Desk, handler: Handler) -> None:
+        super().__init__()
+        self._desk, self._handler = desk, handler
+        self._status: int | None = None
+        self._order: Order | None = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def noting(message: Message) -> None:
+            self._status = message.get("status", self._status)
+            await send(message)
+
+        desk, start, response = self._desk, time.monotonic(), None
+        try:
+            with desk.door.enter() as load:
+                data = await body.read(Request(scope, receive), partial(desk.door.add, load))
+                work = asyncio.create_task(self._answer(data, load, noting))
+                leaving = asyncio.ensure_future(receive())  # Only a disconnect is left to come.
+                leaving.add_done_callback(lambda _: work.cancel())
+                try:
+                    await asyncio.wait([work])
+                finally:
+                    leaving.cancel()
+                response = None if work.cancelled() else work.result()
+        except ClientDisconnect:
+            pass
+        except SharkrunError as error:
+            response = ApiError.of(error, bool(desk.engine._loop.stopped)).response()
+        except Exception as error:  # Its message might quote the prompt, so that is left out.
+            trace = "".join(traceback.format_tb(error.__traceback__))
+            _log.error("%s in\n%s", type(error).__name__, trace)
+            if self._status is None:
+                response = ApiError(500, "the server has a bug: see its log").response()
+        if response:
+            await response(scope, receive, noting)
+        self._report(scope["path"], time.monotonic() - start)
+
+    async def _answer(self, data: bytes, load: Load, send: Send) -> Response | None:
+        desk = self._desk
+        made = await desk.prepare(self._handler, data)
+        if isinstance(made, Order):
+            desk.door.add(load, sequences=max(sum(job.request.n for job in made.jobs) - 1, 0))
+            self._order, head = made, made.head(desk.model)
+            if made.is_streamed:
+                await answers.stream(desk.engine, made, head, send)
+                return None
+            made = await answers.whole(desk.engine, made, head)
+        return Response(made, media_type="application/json")
+
+    def _report(self, path: str, seconds: float) -> None:
+        usage, counts = self._order and self._order.usage(), ""
+        if usage:
+            counts = ", {prompt_tokens} + {completion_tokens} tokens".format(**usage)
+        _log.info("POST %s: %s in %.2f s%s", path, self._status or "client left", seconds, counts)

@@ -1,0 +1,37 @@
+"""The server's settings. docs/server.md describes them, as flags."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from sharkrun.errors import SharkrunError, require, require_integer, require_number
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default=None, repr=False)
+    allow_origin: Sequence[str] = ()
+    served_model_name: str | None = None
+    max_queue: int = 2048
+    send_timeout: float = 60
+    drain_timeout: float = 60
+
+    def __post_init__(self) -> None:
+        require(bool(self.host), "host", self.host, "a name or an address")
+        require_integer("port", self.port, 0, 65535)
+        require_integer("max_queue", self.max_queue, 1, 2**20)
+        require_number("send_timeout", self.send_timeout, 0.1, 10**6)
+        require_number("drain_timeout", self.drain_timeout, 0, 10**6)
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise SharkrunError("the API key must be printable ASCII, not empty and without spaces")
+        origins = tuple(origin.lower().removesuffix("/") for origin in self.allow_origin)
+        for origin in origins:
+            holds = bool(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin))
+            require(holds, "an origin", origin, "* or like https://example.org:8443")
+        object.__setattr__(self, "allow_origin", origins)
+
+    @property
+    def is_loopback(self) -> bool:
+        return bool(re.fullmatch(r"localhost|::1|127\.[\d.]+", self.host.lower()))

@@ -1,0 +1,29 @@
+"""/tokenize and /detokenize, in vLLM's form and llama-server's."""
+
+from typing import Any
+
+from sharkrun.engine import Engine
+from sharkrun.errors import require
+from sharkrun.server import chat
+from sharkrun.server.fields import Fields, get
+from sharkrun.server.order import Json
+
+
+def tokenize(engine: Engine, fields: Fields) -> Json:
+    tokenizer = engine._tokenizer
+    if "messages" in fields:
+        text, is_added = chat.render(tokenizer, fields), False
+    else:
+        name = "content" if "content" in fields else "prompt"
+        require(name in fields, name, None, "text")
+        text, is_added = get(fields, name, ""), get(fields, "add_special", name == "prompt")
+    is_added = get(fields, "add_special_tokens", is_added)
+    tokens = tokenizer.encode_text(text, is_added, engine.capacity)
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.capacity}
+
+
+def detokenize(engine: Engine, fields: Fields) -> Json:
+    require("tokens" in fields, "tokens", None, "a list")
+    tokens = [engine._tokenizer.token_id(token) for token in get(fields, "tokens", list[Any]())]
+    text = engine._tokenizer.decode_whole(tokens)
+    return {"prompt": text, "content": text}

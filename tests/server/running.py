@@ -1,0 +1,105 @@
+"""A real `sharkrun serve` on a free port, and ways to look at it."""
+
+import http.client
+import json
+import os
+import re
+import socket
+import subprocess
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support import command, scratch, wait_for, workers
+
+CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+
+
+class Server:
+    def __init__(self, vmfb, *flags, key=None, env=None):
+        self._log, self.key = scratch() / "log", key
+        env = os.environ | (env or {}) | ({"SHARKRUN_API_KEY": key} if key else {})
+        with self._log.open("w") as log:
+            arguments = command("serve", "--vmfb", vmfb, "--port", 0, *flags)
+            self.process = subprocess.Popen(arguments, stdout=log, stderr=log, env=env)
+        self.port = int(wait_for(self._address)[1])
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.options = {"base_url": f"{self.url}/v1", "api_key": key or "none", "max_retries": 0}
+        self.client = openai.OpenAI(**self.options)
+
+    def _address(self):
+        assert self.process.poll() is None, self.log
+        return re.search(r"Serving on http://127.0.0.1:(\d+)", self.log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        self.process.terminate()
+        try:
+            self.process.wait(90)
+        finally:
+            self.process.kill()
+        assert "Traceback" not in self.log and "Error in" not in self.log, self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def worker(self):
+        return wait_for(lambda: workers(self.process.pid))[0]
+
+    def send(self, path, body=None, headers=None, buffer=None):
+        """Gives the connection, with the answer unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=90)
+        if buffer:
+            connection.sock = socket.socket()
+            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, buffer)
+            connection.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, buffer)
+            connection.sock.connect(("127.0.0.1", self.port))
+        headers = ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | (headers or {})
+        data = json.dumps(body).encode() if isinstance(body, dict) else body
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def call(self, path, body=None, headers=None):
+        connection = self.send(path, body, headers)
+        with connection.getresponse() as response:
+            response.text = response.read().decode()
+        connection.close()
+        return response
+
+    def json(self, path, body=None):
+        response = self.call(path, body)
+        assert response.status == 200, response.text
+        return json.loads(response.text)
+
+    def refusal(self, path, body=None, headers=None):
+        response = self.call(path, body, headers)
+        error = json.loads(response.text)["error"]
+        assert error.keys() == {"message", "type", "param", "code"}
+        return response.status, error["message"]
+
+    def metrics(self):
+        """By name, with the values of any labels but the model's after it."""
+        return {
+            " ".join([name, *(v for k, v in sorted(labels.items()) if k != "model_name")]): value
+            for family in text_string_to_metric_families(self.call("/metrics").text)
+            for name, labels, value, *_ in family.samples
+            if "model_name" in labels
+        }
+
+    def requests(self):
+        return self.json("/status")["requests"]
+
+    def is_idle(self):
+        status = self.json("/status")
+        held = [tier["held"] for tier in status["tiers"].values()]
+        return not any([*held, *status["requests"].values()])
+
+
+def events(text):
+    assert text.endswith("\n\ndata: [DONE]\n\n")
+    return [json.loads(event.removeprefix("data: ")) for event in text.split("\n\n")[:-2]]

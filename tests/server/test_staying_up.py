@@ -1,0 +1,248 @@
+"""Rude clients, bad input and a failing worker, against the server on a tiny model."""
+
+import json
+import signal
+import socket
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from tests.server.running import CHAT, TEXT, Server, events
+from tests.server.soak import soak
+from tests.support import copy_bundle, sharkrun, tiny_bundle, wait_for
+
+LONG = {"prompt": "abc", "max_tokens": 390, "ignore_eos": True, "seed": 1, "logprobs": 0}
+SHORT = LONG | {"max_tokens": 8}
+HELLO = [{"role": "user", "content": "hello"}]
+
+
+@pytest.fixture(scope="module")
+def server():
+    flags = "--pages", 40, "--token-budget", 2, "--preempt", "swap", "--no-prefix-cache"
+    with Server(tiny_bundle(), *flags, "--max-queue", 8, key="sesame") as running:
+        yield running
+
+
+@contextmanager
+def frozen(server):
+    worker = server.worker
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
+
+
+def nested(depth):
+    return b'{"prompt": "a", "x": ' + b"[" * depth + b"]" * depth + b"}"
+
+
+def schema(value):
+    return {
+        "prompt": "a",
+        "response_format": {"type": "json_schema", "json_schema": {"schema": value}},
+    }
+
+
+def tool(**function):
+    return {"messages": HELLO, "tools": [{"function": function}], "tool_choice": "required"}
+
+
+CHAIN = {f"d{n}": {"allOf": [{"$ref": f"#/$defs/d{n + 1}"}, {}]} for n in range(4000)}
+BAD = {
+    "not valid JSON": (TEXT, b'{"prompt": '),
+    "codec can't decode": (TEXT, b'{"prompt": "\xff"}'),
+    "not valid UTF-8": (TEXT, b'{"prompt": "\\ud800"}'),
+    "a JSON object": (TEXT, b"[]"),
+    "more than 64 deep": (TEXT, nested(64)),
+    "nested more than": (TEXT, nested(10**6)),
+    "temperature must be": (TEXT, b'{"prompt": "a", "temperature": NaN}'),
+    "prompt must be text": (TEXT, {}),
+    "the prompt is empty": (TEXT, {"prompt": []}),
+    "a prompt must be": (TEXT, {"prompt": ["a", 5]}),
+    "outside the vocabulary": (TEXT, {"prompt": [301]}),
+    "maximum context length is 400": (TEXT, {"prompt": "a" * 401}),
+    "room for only 400": (CHAT, {"messages": [{"role": "user", "content": "a" * 10**6}]}),
+    "n must be": (TEXT, {"prompt": "a", "n": 257}),
+    "limit of 1024 choices": (TEXT, {"prompt": ["a"] * 1025}),
+    "up to 64 strings": (TEXT, {"prompt": "a", "stop": ["x"] * 65}),
+    "max_tokens must be": (TEXT, {"prompt": "a", "max_tokens": 0}),
+    "stream must be": (TEXT, {"prompt": "a", "stream": "yes"}),
+    "suffix is not supported": (TEXT, {"prompt": "a", "suffix": "b"}),
+    "messages must be": (CHAT, {"messages": []}),
+    "role must be": (CHAT, {"messages": [{"content": "a"}]}),
+    "json_schema cannot be used": (TEXT, schema({"type": "shark"})),
+    "too deeply to compile": (TEXT, schema({"$ref": "#/$defs/d0", "$defs": CHAIN | {"d4000": {}}})),
+    "limit of 262144": (TEXT, schema({"const": "a" * 2**18})),
+    "regex cannot be used": (TEXT, {"prompt": "a", "guided_regex": "(" * 10**5}),
+    "grammar cannot be": (TEXT, {"prompt": "a", "guided_grammar": "start: " + "(" * 10**5}),
+    "takes over 3 s": (TEXT, {"prompt": "a", "guided_regex": "a?" * 10**5}),
+    "only one of": (TEXT, schema({}) | {"guided_regex": "a"}),
+    "a tool's name": (CHAT, tool(name='a"b')),
+    "cannot be used": (CHAT, tool(name="f", parameters={"type": 5})),
+    "among the tools": (CHAT, tool(name="f") | {"tool_choice": {"function": {"name": "g"}}}),
+    "no tools": (CHAT, {"messages": HELLO, "tool_choice": "required"}),
+    "a token id": ("/detokenize", {"tokens": ["a"]}),
+}
+
+
+def test_bad_requests_are_refused_and_harm_nobody(server):
+    want = server.json(TEXT, LONG)["choices"]
+    beside = server.send(TEXT, LONG)
+    for cause, (path, body) in BAD.items():
+        status, message = server.refusal(path, body)
+        assert (status, cause in message) == (400, True), message
+    assert server.refusal(TEXT, b" " * (8 << 20) + b"{}")[0] == 413
+    assert server.refusal(TEXT, iter([b" " * 2**20] * 9))[0] == 413
+    assert [server.refusal(path)[0] for path in ("/v1/embeddings", TEXT)] == [404, 405]
+    assert json.load(beside.getresponse())["choices"] == want
+    assert server.call(TEXT, nested(63)).status == 200
+    assert server.call(TEXT, b"\xef\xbb\xbf" + json.dumps(SHORT).encode()).status == 200
+
+
+def test_any_value_in_any_field_is_answered_or_refused(server):
+    names = """prompt messages tools tool_choice response_format structured_outputs stream_options
+    stop logprobs top_logprobs logit_bias echo n seed user priority max_completion_tokens best_of
+    chat_template_kwargs guided_json guided_choice stop_token_ids top_p tokens content""".split()  # noqa: SIM905
+    inner = {"role": [], "type": [], "function": 1, "json": 1, "messages": 1, "tool_calls": 1}
+    for name in names:
+        for value in (True, -1, 1e300, "x", [], [[]], [None], inner, [inner]):
+            for path in (CHAT, TEXT, "/tokenize"):
+                body = {"prompt": "a", "messages": HELLO, "max_tokens": 1, name: value}
+                body |= {"max_completion_tokens": 1} if value == -1 else {}
+                assert server.call(path, body).status in (200, 400), (path, name, value)
+
+
+def test_the_key_guards_all_but_health_and_the_page(server):
+    for header in ("", "Bearer other", "Basic sesame", "Bearer é"):
+        for path in ("/metrics", "/status", "/v1/models", "/nowhere"):
+            assert server.refusal(path, None, {"Authorization": header})[0] == 401
+        assert server.refusal("/tokenize", {"prompt": "a"}, {"Authorization": header})[0] == 401
+    for path in ("/health", "/", "/page.js"):
+        assert server.call(path, None, {"Authorization": ""}).status == 200
+    server.json(TEXT + "?key=sesame", {"prompt": "private words"})
+    server.refusal(TEXT, {"prompt": ["private words", 1]})
+    assert f"POST {TEXT}: 200" in server.log
+    assert "sesame" not in server.log and "private" not in server.log
+
+
+def test_other_origins_are_kept_out_unless_allowed():
+    friend = "https://friend.example"
+    with Server(tiny_bundle(), "--allow-origin", friend + "/") as server:
+        for headers in (
+            {"Origin": "https://other.example", "Content-Type": "text/plain"},
+            {"Origin": "null"},
+            {"Origin": "http://127.0.0.1:1"},
+            {"Host": "other.example", "Origin": "http://other.example"},
+            {"Host": "other.example"},
+        ):
+            assert server.refusal(TEXT, SHORT, headers)[0] == 403
+        assert server.call(TEXT, SHORT, {"Origin": server.url}).status == 200
+        response = server.call(TEXT, SHORT, {"Origin": friend})
+        assert (response.status, response.headers["access-control-allow-origin"]) == (200, friend)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("state", ["waiting", "prefilling", "decoding", "swapped"])
+def test_a_disconnect_cancels(server, state, stream):
+    body = LONG | {"stream": stream} | ({"prompt": "a" * 300} if state == "prefilling" else {})
+    count = {"waiting": 3, "swapped": 2}.get(state, 1)
+    aborted = server.metrics()["vllm:request_success_total abort"]
+    worker = server.worker
+    with frozen(server):
+        connections = [server.send(TEXT, body) for _ in range(count)]
+        while not server.requests()[state]:  # A few steps at a time, or it could be missed.
+            worker.resume()
+            server.call("/health")
+            worker.suspend()
+        logged = server.log.count("POST")
+        for connection in connections:
+            connection.close()
+        wait_for(lambda: server.log.count("POST") == logged + count)
+        steps = server.json("/status")["stats"]["steps"]
+    wait_for(server.is_idle)
+    assert server.json("/status")["stats"]["steps"] <= steps + 3
+    assert server.metrics()["vllm:request_success_total abort"] == aborted + count
+
+
+def test_a_full_queue_answers_429(server):
+    with frozen(server):
+        first = server.send(TEXT, SHORT | {"n": 7, "stream": True}).getresponse()
+        assert server.call(TEXT, SHORT | {"n": 2}).status == 429
+        second = server.send(TEXT, SHORT | {"stream": True}).getresponse()
+        response = server.call(TEXT, SHORT)
+        assert (response.status, response.headers["retry-after"]) == (429, "1")
+        assert server.call("/health").status == 200
+    assert [len(events(each.read().decode())) for each in (first, second)] == [56, 8]
+    assert len(server.json(TEXT, SHORT | {"n": 9})["choices"]) == 9
+
+
+def test_a_client_that_stops_reading_is_dropped():
+    with Server(tiny_bundle(), "--send-timeout", 0.2) as server:
+        body = LONG | {"n": 256, "logprobs": 20, "stream": True}
+        stalled = server.send(TEXT, body, buffer=1024)
+        assert server.json(TEXT, SHORT)["usage"]["completion_tokens"] == 8
+        wait_for(lambda: server.metrics()["vllm:request_success_total abort"] == 256)
+        assert server.is_idle()
+        stalled.close()
+
+
+def test_a_hung_worker_fails_the_health_check_and_is_replaced():
+    with Server(tiny_bundle(), "--step-timeout", 3) as server:
+        want, worker = server.json(TEXT, LONG)["choices"], server.worker
+        worker.suspend()
+        assert server.call("/health").status == 200
+        waiting = server.send(TEXT, LONG)
+        wait_for(lambda: server.call("/health").status == 503)
+        assert json.load(waiting.getresponse())["choices"] == want
+        assert server.call("/health").status == 200 and not worker.is_running()
+        assert "--step-timeout" in server.log
+
+
+@pytest.mark.parametrize("drain", [60, 0])
+def test_sigterm_drains_and_leaves_no_child(drain):
+    with Server(tiny_bundle(), "--drain-timeout", drain) as server:
+        server.json(TEXT, SHORT | {"guided_regex": "a+"})
+        children = psutil.Process(server.process.pid).children()
+        with frozen(server):
+            response = server.send(TEXT, LONG | {"stream": True}).getresponse()
+            server.process.terminate()
+            wait_for(lambda: "Stopping" in server.log)
+            wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", server.port)))
+        got = events(response.read().decode())
+        assert len(got) == 390 if drain else got[-1]["error"]["message"] == "the engine is closed"
+        assert server.process.wait(60) == 0
+        assert [child.is_running() for child in children] == [False, False]
+
+
+def test_the_worker_does_not_outlive_a_killed_server():
+    with Server(tiny_bundle()) as server:
+        worker = server.worker
+        server.process.send_signal(signal.SIGKILL)
+        wait_for(lambda: not worker.is_running() or worker.status() == psutil.STATUS_ZOMBIE)
+
+
+def test_it_exits_if_the_worker_cannot_come_back(tmp_path):
+    vmfb = copy_bundle(tiny_bundle(), tmp_path / "gone.vmfb")
+    with Server(vmfb) as server:
+        vmfb.unlink()
+        server.worker.kill()
+        assert server.process.wait(60) == 1
+        assert "cannot be restarted" in server.log and "is missing" in server.log
+
+
+def test_bad_flags(server):
+    for flags, cause in (
+        (["--port", server.port], "already in use"),
+        (["--api-key", ""], "not empty"),
+        (["--allow-origin", "example.org"], "an origin must be"),
+        (["--port", 0, "--pages", 2**30], "pages do not fit"),
+    ):
+        done = sharkrun("serve", "--vmfb", tiny_bundle(), *flags, timeout=60)
+        assert (done.returncode, done.stderr.count("\n")) == (1, 1) and cause in done.stderr
+
+
+def test_a_short_soak():
+    report = soak(num_clients=256, seconds=12)
+    assert min(report["good"], report["left"], report["bad"]) > 10 and report["restarts"] == 3
