@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import asdict, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.generation import Generation
@@ -30,6 +30,9 @@ from sharkrun.speculation import load_drafter
 from sharkrun.stream import Stream
 from sharkrun.text.tokenizer import Tokenizer
 from sharkrun.timeline import Timeline
+
+if TYPE_CHECKING:
+    from sharkrun.text.grammar import Constraint
 
 _DEFAULT_WINDOW = 2048
 
@@ -156,7 +159,16 @@ class Engine:
         assert isinstance(self._loop.runner, LocalRunner)
         return self._loop.runner.model
 
-    def _prepare(self, given: Prompt | Request, sampling: Sampling | None, raw: bool) -> Generation:
+    def _compile(self, sampling: Sampling) -> Constraint | None:
+        return self._tokenizer.vocabulary.compile(sampling) if sampling.constraint else None
+
+    def _prepare(
+        self,
+        given: Prompt | Request,
+        sampling: Sampling | None,
+        raw: bool,
+        compiled: Constraint | None = None,
+    ) -> Generation:
         arrival = time.monotonic()
         if not isinstance(given, Request):
             given = Request(given)
@@ -168,7 +180,8 @@ class Engine:
         stop_tokens = frozenset(() if sampling.ignore_eos else self._manifest.stop_tokens)
         settings = {"max_tokens": sampling.max_tokens, "stop_tokens": stop_tokens, "n": sampling.n}
         request, stream = self._open(given, prompt, arrival=arrival, **settings)
-        return Generation(request, sampling, self._manifest.sampling, self._tokenizer, stream)
+        defaults, constraint = self._manifest.sampling, compiled or self._compile(sampling)
+        return Generation(request, sampling, defaults, self._tokenizer, stream, constraint)
 
     def _prepare_echo(self, given: Request, num_top: int) -> Echo:
         prompt = self._tokenizer.encode(given.prompt, given.raw, self.capacity)

@@ -9,6 +9,10 @@ class SharkrunError(Exception):
     """Bad input or an unusable environment. The message is one line, fit to show to a user."""
 
 
+class PromptTooLong(SharkrunError):
+    """A client may want to cut it and try again."""
+
+
 class ModelError(SharkrunError):
     """A request failed as it ran, with nothing in it that its sender could know to be wrong."""
 

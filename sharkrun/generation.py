@@ -65,6 +65,7 @@ class Generation:
         model_defaults: Mapping[str, Any],
         tokenizer: Tokenizer,
         stream: Stream,
+        constraint: "Constraint | None" = None,
     ) -> None:
         self.request, self.stream, self._logprobs = request, stream, sampling.logprobs
         self._seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
@@ -77,7 +78,6 @@ class Generation:
             or sampling.frequency_penalty
             or sampling.repetition_penalty != 1
         )
-        constraint = tokenizer.vocabulary.compile(sampling) if sampling.constraint else None
         # Both depend on the latest token, so such a row cannot be packed before it is back.
         self.needs_tokens = self._is_penalised or bool(constraint)
         self.finish_reasons: list[str] = []
@@ -128,7 +128,9 @@ class Generation:
         if self._is_penalised:
             penalties.add(event.token)
         reason, is_end = event.finish_reason, event.finish_reason == "stop"
-        if constraint and not is_end:
+        if constraint and event.token in constraint.stop_tokens:  # Even with `ignore_eos`.
+            reason, is_end = "stop", True
+        elif constraint:
             constraint.add(event.token)
             constraint.check("the output cannot be held to its grammar")
             reason = "stop" if constraint.is_complete else reason

@@ -18,6 +18,7 @@ from operator import attrgetter
 from sharkrun.errors import ModelError, SharkrunError
 from sharkrun.generation import Generation
 from sharkrun.observer import Observer, Report
+from sharkrun.runtime.process import ProcessRunner
 from sharkrun.runtime.runner import Runner, RunnerLost
 from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.runtime.worker import Worker
@@ -54,6 +55,7 @@ class Loop:
         self.stopped: SharkrunError | None = None
         self._closed = SharkrunError("the engine is closed")
         runner.on_loss = partial(self._inbox.put, lambda: None)
+        self._interrupt = runner.interrupt if isinstance(runner, ProcessRunner) else lambda: None
         self._thread = threading.Thread(target=self._serve, name="sharkrun-engine", daemon=True)
         self._thread.start()
 
@@ -86,6 +88,11 @@ class Loop:
             return
         self._stop(self._closed)
         self._thread.join()
+
+    def abort(self) -> None:
+        """Starts to close, without letting a worker end its step."""
+        self._stop(self._closed)
+        self._interrupt()
 
     def _stop(self, reason: SharkrunError) -> None:
         with self._posting:

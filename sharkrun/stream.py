@@ -69,15 +69,16 @@ class Stream:
         if self._error:
             raise self._error
 
-    def _drain(self) -> tuple[list[Delta], bool]:
-        """For a sole reader that wants no `result`: removes the deltas, and says if that is all."""
-        has_ended, deltas = self._ended.is_set(), self._deltas[:]
+    def _drain(self, limit: int = 256) -> tuple[list[Delta], bool]:
+        """For a sole reader, with no `result`: removes some deltas, and says if that is all."""
+        has_ended, deltas = self._ended.is_set(), self._deltas[:limit]
         del self._deltas[: len(deltas)]
         if has_ended and self._error and not deltas:
             raise self._error
-        if has_ended and self._error:
+        if self._deltas or (has_ended and self._error):
             self._wake()
-        return deltas, has_ended and not self._error
+            return deltas, False
+        return deltas, has_ended
 
     def _push(self, delta: Delta) -> None:
         self._deltas.append(delta)

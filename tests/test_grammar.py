@@ -1,5 +1,6 @@
 """Structured output in Python and on the command line. Random weights try every way out."""
 
+import itertools
 import json
 import re
 
@@ -46,10 +47,22 @@ def test_each_kind_of_constraint_holds(engine, ignore_eos):
     assert set(texts(engine, grammar='start: "x" | "y" "z"', ignore_eos=ignore_eos)) == {"x", "yz"}
 
 
+def test_an_end_token_is_no_text_even_when_ignored(engine):
+    assert all(text.isdigit() for text in texts(engine, regex="[0-9]+", ignore_eos=True))
+
+
+def test_choices_share_one_allowance_of_time(engine, monkeypatch):
+    ticks = itertools.count(step=0.04)  # Each mask takes that long.
+    monkeypatch.setattr("sharkrun.text.grammar.time.thread_time", lambda: next(ticks))
+    assert engine.generate(["a"], Sampling(regex="a{60}"))[0].text == "a" * 60
+    with pytest.raises(SharkrunError, match="too slow"):
+        engine.generate(["a"], Sampling(regex="a{60}", n=4))
+
+
 def test_whitespace_is_bounded(engine):
     blanks = dict.fromkeys(engine.tokenize(" \n\t\r", raw=True), 100)
     schema = {"type": "array", "items": {"const": 1}, "minItems": 2, "maxItems": 2}
-    schema["x-guidance"] = {"whitespace_flexible": True}
+    schema["x-guidance"] = {"whitespace_flexible": True, "whitespace_pattern": " +"}
     assert set(texts(engine, json_schema=schema, logit_bias=blanks)) == {"[1, 1]"}
 
 

@@ -21,7 +21,7 @@ from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.scheduling import LlmTask, Load
 
 _MAX_STARTS = 5  # In a row, for one restart.
-_START_SECONDS = 600
+_START_SECONDS, _TICK = 600, 0.25
 
 
 def open_runner(bundle: Bundle, options: EngineOptions) -> Runner:
@@ -33,6 +33,7 @@ class ProcessRunner:
         self.on_loss: Callable[[], object] = lambda: None
         self._bundle, self._folder = bundle, Path.cwd()
         self._options = replace(options, policy=EngineOptions.policy)  # A user's may not pickle.
+        self._interrupted = threading.Event()
         self._child = self._start()
         self.is_cpu, self.token_budget, self.num_pages, self.num_host_pages = self._child.sizes
         # The scheduler is built for these, whatever memory is free at a restart.
@@ -65,25 +66,36 @@ class ProcessRunner:
                 self._child = self._start()
                 return
             except SharkrunError as error:
-                if attempt == _MAX_STARTS:
+                if attempt == _MAX_STARTS or self._interrupted.is_set():
                     raise SharkrunError(f"the worker cannot be restarted: {error}") from error
                 time.sleep(0.25 * attempt)  # A driver may be slow to free a dead process's memory.
+
+    def interrupt(self) -> None:
+        """From any thread: from now on, a worker that keeps us waiting is killed."""
+        self._interrupted.set()
 
     def close(self) -> None:
         self._child.close()
 
     def _start(self) -> "_Child":
-        return _Child(self._bundle, self._options, self._folder, lambda: self.on_loss())
+        return _Child(
+            self._bundle, self._options, self._folder, self._interrupted, lambda: self.on_loss()
+        )
 
 
 class _Child:
     """One life of the worker."""
 
     def __init__(
-        self, bundle: Bundle, options: EngineOptions, folder: Path, on_loss: Callable[[], object]
+        self,
+        bundle: Bundle,
+        options: EngineOptions,
+        folder: Path,
+        interrupted: threading.Event,
+        on_loss: Callable[[], object],
     ) -> None:
         self.loss: RunnerLost | None = None
-        self._timeout, self._cause = options.step_timeout, ""
+        self._timeout, self._interrupted, self._cause = options.step_timeout, interrupted, ""
         self._outcomes: queue.SimpleQueue[Outcome | RunnerLost] = queue.SimpleQueue()
         self._loads: dict[int, tuple[Load, Callable[[Load, int], None]]] = {}
         self._numbers = itertools.count()
@@ -135,8 +147,10 @@ class _Child:
     def _greet(self, bundle: Bundle, options: EngineOptions) -> tuple[bool, int, int, int]:
         try:
             self._connection.send((bundle, options))
-            if not self._connection.poll(_START_SECONDS):
-                raise SharkrunError(f"the worker did not load the model in {_START_SECONDS} s")
+            deadline = time.monotonic() + _START_SECONDS
+            while not self._connection.poll(_TICK):
+                if time.monotonic() > deadline or self._interrupted.is_set():
+                    raise SharkrunError(f"the worker did not load the model in {_START_SECONDS} s")
             answer = self._connection.recv()
         except (EOFError, OSError):
             raise SharkrunError(f"the worker {self._reap()} while loading the model") from None
@@ -162,11 +176,11 @@ class _Child:
 
     def _watch(self) -> None:
         """Counts ticks and not the clock, so that a suspended machine is not taken for a hang."""
-        seen, waited, tick = 0, 0.0, min(self._timeout / 8, 1)
+        seen, waited, tick = 0, 0.0, min(self._timeout / 8, _TICK)
         while not self._ended.wait(tick):
             is_stuck = seen == self._num_answered < self._num_sent
             seen, waited = self._num_answered, waited + tick if is_stuck else 0
-            if waited > self._timeout:
+            if waited > self._timeout or (waited and self._interrupted.is_set()):
                 self._cause = f"ran past the --step-timeout of {self._timeout:g} s"
                 self._process.kill()
 

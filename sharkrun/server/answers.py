@@ -28,16 +28,25 @@ async def stream(engine: Engine, order: Order, head: Json, send: Send) -> None:
         body = "".join(f"data: {event}\n\n" for event in events).encode()
         await send({"type": "http.response.body", "body": body, "more_body": not is_last})
 
-    def chunk(choices: list[Json], has_totals: bool) -> str:
+    def chunk(choices: list[Json], has_totals: bool) -> Json:
         usage = {"usage": order.usage() if has_totals else None} if order.has_usage else {}
-        return _ENCODER.encode(head | {"choices": choices} | usage)
+        return head | {"choices": choices} | usage
 
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     try:
         async with aclosing(_follow(engine, order)) as batches:
             async for choices in batches:
-                await write(*(chunk([choice], order.has_running_usage) for choice in choices))
-        last = [chunk([], True)] if order.has_usage else []
+                events, total = list[str](), 0
+                for choice in choices:
+                    if total > _FEW_VALUES:  # Other streams get their turns.
+                        await write(*events)
+                        await asyncio.sleep(0)
+                        events, total = [], 0
+                    count = _count_values(choice)
+                    events.append(await _encode(chunk([choice], order.has_running_usage), count))
+                    total += count
+                await write(*events)
+        last = [_ENCODER.encode(chunk([], True))] if order.has_usage else []
     except SharkrunError as error:
         last = [_ENCODER.encode(ApiError.of(error, bool(engine._loop.stopped)).to_json())]
     await write(*last, "[DONE]", is_last=True)
@@ -58,8 +67,11 @@ async def whole(engine: Engine, order: Order, head: Json) -> str:
                     )
                 _join(joined.setdefault(choice["index"], {}), choice)
     choices = [order.finish(joined[index]) for index in sorted(joined)]
-    answer = head | {"choices": choices, "usage": order.usage()}
-    return _ENCODER.encode(answer) if count < _FEW_VALUES else await asyncio.to_thread(dump, answer)
+    return await _encode(head | {"choices": choices, "usage": order.usage()}, count)
+
+
+async def _encode(value: Json, count: int) -> str:
+    return _ENCODER.encode(value) if count < _FEW_VALUES else await asyncio.to_thread(dump, value)
 
 
 def dump(value: Json) -> str:
@@ -97,7 +109,8 @@ async def _follow(engine: Engine, order: Order) -> AsyncGenerator[list[Json], No
 def _count_values(choice: Json) -> int:
     logprobs = choice["logprobs"] or {}
     tops = [each["top_logprobs"] for each in logprobs.get("content", ())]
-    return 1 + sum(len(top or ()) for top in logprobs.get("top_logprobs", tops))
+    num_tokens = 1 + len(choice.get("text", "")) // 16  # An echoed prompt is one chunk.
+    return num_tokens + sum(len(top or ()) for top in logprobs.get("top_logprobs", tops))
 
 
 def _join(whole: Json, part: Json) -> None:

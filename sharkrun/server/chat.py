@@ -26,6 +26,7 @@ _KINDS = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
 def order(engine: Engine, fields: Fields) -> Order:
     tokenizer = engine._tokenizer
+    shared.refuse("echo in a chat", fields.get("echo"))
     offered, choice = _tools(fields)
     text = render(tokenizer, fields)
     logprobs = fields.get("top_logprobs", 0)
@@ -51,7 +52,7 @@ def render(tokenizer: Tokenizer, fields: Fields) -> str:
     require(holds, "messages", fields.get("messages"), "a list of one or more objects")
     messages, (offered, _) = [plain_message(message) for message in given], _tools(fields)
     variables = dict(get(fields, "chat_template_kwargs", Json()))
-    variables["add_generation_prompt"] = get(fields, "add_generation_prompt", True)
+    variables.setdefault("add_generation_prompt", get(fields, "add_generation_prompt", True))
     if not tools.call_format(tokenizer.template or "").is_native:
         messages = tools.teach(messages, offered)
     elif offered:
@@ -73,6 +74,7 @@ def _tools(fields: Fields) -> tuple[list[Tool], str | Json]:
         get(tool, "parameters", Json())
         offered.append(tool)
     if isinstance(choice, dict):
+        shared.refuse("a tool_choice of allowed_tools", "allowed_tools" in choice)
         holds = any(_names(choice, tool) for tool in offered)
         require(holds, "tool_choice", choice.get("function", choice), "a function among the tools")
     else:

@@ -1,6 +1,8 @@
 """/v1/completions"""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from sharkrun.engine import Engine
@@ -15,6 +17,7 @@ from sharkrun.server.order import Json, Order
 _KINDS = "cmpl", "text_completion", "text_completion"
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's.
 _COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
+_Row = tuple[str, float | None, Json | None, int]
 
 
 def order(engine: Engine, fields: Fields) -> Order:
@@ -37,8 +40,9 @@ def order(engine: Engine, fields: Fields) -> Order:
             f"{len(prompts)} prompts with n of {sampling.n} are over the limit of "
             f"{MAX_SEQUENCES} choices in a request"
         )
+    prepare = partial(engine._prepare, sampling=None, raw=True, compiled=engine._compile(sampling))
     lanes = [
-        _Lane(engine, fields, prompt, sampling, number * sampling.n, generates)
+        _Lane(engine, fields, prompt, sampling, number * sampling.n, prepare if generates else None)
         for number, prompt in enumerate(prompts)
     ]
     return Order(fields, lanes, _KINDS)
@@ -54,7 +58,7 @@ class _Lane:
         prompt: Any,
         sampling: Sampling,
         first_index: int,
-        generates: bool,
+        prepare: Callable[[Request], Generation] | None,
     ) -> None:
         self._tokenizer, self._first_index = engine._tokenizer, first_index
         request = _request(engine, fields, prompt, sampling)
@@ -69,16 +73,17 @@ class _Lane:
                 self._echo = engine._prepare_echo(
                     replace(request, sampling=None), sampling.logprobs
                 )
-        self._generation = engine._prepare(request, None, True) if generates else None
+        self._generation = prepare(request) if prepare else None
         self.jobs: list[Generation | Echo] = [job for job in (self._echo, self._generation) if job]
-        self._scores: list[Delta] = []
+        self._rows: list[_Row] = [(self._name(self._prompt[0]), None, None, 0)]  # The prompt's.
         self._offsets = [len(self._echoed or "")] * sampling.n
         self.num_prompt_tokens, self.num_generated, self.is_done = len(self._prompt), 0, False
 
     def read(self) -> list[Json]:
         if self._echo:
             scores, is_scored = self._echo.stream._drain()
-            self._scores += scores
+            for score in scores:
+                self._rows.append(self._row(score, self._offset_after(len(self._rows) - 1)))
             if not is_scored:
                 return []
         chunks = [] if self._echoed is None else self._prompt_chunks(self._echoed)
@@ -90,14 +95,7 @@ class _Lane:
     def _prompt_chunks(self, text: str) -> list[Json]:
         logprobs = None
         if self._has_logprobs:
-            rows, offset = [], 0
-            for token, score in zip(self._prompt, [None, *self._scores], strict=True):
-                name = self._name(token)
-                rows.append(self._row(score, offset) if score else (name, None, None, offset))
-                # A token may be missing from the text, as BOS is, or lack its space there.
-                found = (each for each in (name, name.lstrip()) if text.startswith(each, offset))
-                offset += len(next(found, self._started(token)))
-            logprobs = dict(zip(_COLUMNS, map(list, zip(*rows, strict=True)), strict=True))
+            logprobs = dict(zip(_COLUMNS, map(list, zip(*self._rows, strict=True)), strict=True))
         reason = None if self._generation else "length"
         indexes = range(self._first_index, self._first_index + len(self._offsets))
         return [
@@ -105,10 +103,14 @@ class _Lane:
             for index in indexes
         ]
 
-    def _started(self, token: int) -> bytes:
-        """For a token that holds parts of characters, a byte for each that starts in it."""
-        data = self._tokenizer.spell(token)
-        return b"" if data.isascii() else bytes(byte for byte in data if byte >> 6 != 2)
+    def _offset_after(self, position: int) -> int:
+        """A token may be missing from the text, as BOS is, or lack its space there."""
+        name, _, _, offset = self._rows[position]
+        for each in (name, name.lstrip()):
+            if (self._echoed or "").startswith(each, offset):
+                return offset + len(each)
+        data = self._tokenizer.spell(self._prompt[position])  # Count the characters that it starts.
+        return offset + (0 if data.isascii() else sum(byte >> 6 != 2 for byte in data))
 
     def _chunk(self, delta: Delta) -> Json:
         index, reason = self._first_index + delta.choice, delta.finish_reason
@@ -124,7 +126,7 @@ class _Lane:
             self._offsets[delta.choice] += len(delta.text)
         return chunk | {"token_ids": [delta.token_id]} if self._has_ids else chunk
 
-    def _row(self, delta: Delta, offset: int) -> tuple[str, float | None, Json | None, int]:
+    def _row(self, delta: Delta, offset: int) -> _Row:
         top: Json = {}
         for token, logprob in [*(delta.top_logprobs or ()), (delta.token_id, delta.logprob)]:
             top.setdefault(self._name(token), logprob)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fastapi import Response
 
-from sharkrun.errors import ModelError, SharkrunError
+from sharkrun.errors import ModelError, PromptTooLong, SharkrunError
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -27,7 +27,8 @@ class ApiError(SharkrunError):
         if isinstance(error, ApiError):
             return error
         status = 500 if isinstance(error, ModelError) else 503 if has_stopped else 400
-        return ApiError(status, str(error))
+        code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+        return ApiError(status, str(error), code)
 
     def to_json(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"

@@ -17,11 +17,10 @@ from sharkrun.errors import SharkrunError
 from sharkrun.server import answers, body
 from sharkrun.server.door import Door, Load
 from sharkrun.server.errors import ApiError
-from sharkrun.server.fields import Fields
+from sharkrun.server.fields import Fields, may_compile
 from sharkrun.server.order import Json, Order
 
 Handler = Callable[[Engine, Fields], Order | Json]
-_MAY_COMPILE = (b'"response_format"', b'"structured_outputs"', b'"guided_', b'"tools"')
 _log = logging.getLogger("sharkrun")
 
 
@@ -34,12 +33,15 @@ class Desk:
         self._light, self._heavy = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
 
     async def prepare(self, handler: Handler, data: bytes) -> Order | str:
-        def work() -> Order | str:
-            made = handler(self.engine, body.parse(data))
+        def work(fields: Fields) -> Order | str:
+            made = handler(self.engine, fields)
             return made if isinstance(made, Order) else answers.dump(made)
 
-        is_heavy = len(data) > body.SMALL_BYTES or any(word in data for word in _MAY_COMPILE)
-        return await asyncio.wrap_future((self._heavy if is_heavy else self._light).submit(work))
+        run = asyncio.get_running_loop().run_in_executor
+        if len(data) > body.SMALL_BYTES:
+            return await run(self._heavy, lambda: work(body.parse(data)))
+        fields = body.parse(data)
+        return await run(self._heavy if may_compile(fields) else self._light, work, fields)
 
 
 class Exchange(Response):

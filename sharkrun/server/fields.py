@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from sharkrun.engine import Engine
-from sharkrun.errors import SharkrunError, require, require_known
+from sharkrun.errors import PromptTooLong, SharkrunError, require, require_known
+from sharkrun.files import parse_object
 from sharkrun.requests import Request, Sampling
 from sharkrun.server.errors import ApiError
 
@@ -23,7 +24,7 @@ _SCHEDULING = ("cache_salt", "ttft_ms", "tbt_ms", "priority", "user")
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 # Other unknown fields are ignored, as vLLM ignores them. These would have changed the answer.
 _LACKING = (
-    *("suffix", "functions", "audio", "use_beam_search", "prompt_logprobs", "prompt_embeds"),
+    *("suffix", "functions", "audio", "use_beam_search", "prompt_embeds"),
     *("continue_final_message", "truncate_prompt_tokens", "bad_words", "allowed_token_ids"),
     *("include_stop_str_in_output", "chat_template"),
 )
@@ -36,12 +37,19 @@ def get(fields: Fields, name: str, default: T) -> T:
     return default if value is None else value
 
 
+def refuse(what: str, is_asked: object) -> None:
+    if is_asked:
+        raise ApiError(400, f"{what} is not supported", "unsupported_parameter")
+
+
 def sampling(engine: Engine, fields: Fields, **settled: Any) -> Sampling:
     for name in _LACKING:
-        if fields.get(name):
-            raise ApiError(400, f"{name} is not supported", "unsupported_parameter")
-    if fields.get("min_tokens") and not fields.get("ignore_eos"):
-        raise ApiError(400, "min_tokens is not supported: use ignore_eos", "unsupported_parameter")
+        refuse(name, fields.get(name))
+    refuse("prompt_logprobs", "prompt_logprobs" in fields)
+    refuse("skip_special_tokens of false", fields.get("skip_special_tokens") is False)
+    refuse(
+        "min_tokens without ignore_eos", fields.get("min_tokens") and not fields.get("ignore_eos")
+    )
     require(fields.get("best_of", 1) in (1, fields.get("n")), "best_of", fields.get("best_of"), "n")
 
     given = {"temperature": engine._manifest.sampling.get("temperature", 1.0)}
@@ -57,23 +65,28 @@ def sampling(engine: Engine, fields: Fields, **settled: Any) -> Sampling:
 
 
 def request(engine: Engine, fields: Fields, tokens: list[int], settings: Sampling) -> Request:
+    if not tokens:
+        raise SharkrunError("the prompt is empty")
     check_length(engine, tokens)
     return Request(tokens, settings, **{n: fields[n] for n in _SCHEDULING if n in fields})
 
 
 def check_length(engine: Engine, tokens: list[Any]) -> None:
     if len(tokens) > engine.capacity:
-        raise ApiError(
-            400,
+        raise PromptTooLong(
             f"the prompt has {len(tokens)} tokens, but this model's maximum context length is "
-            f"{engine.capacity} tokens: shorten it",
-            "context_length_exceeded",
+            f"{engine.capacity} tokens: shorten it"
         )
+
+
+def may_compile(fields: Fields) -> bool:
+    return bool(_constraints(fields)) or fields.get("tool_choice", "auto") not in ("auto", "none")
 
 
 def _constraints(fields: Fields) -> dict[str, Any]:
     structured, form = get(fields, "structured_outputs", dict[str, Any]()), _response_format(fields)
     found = [] if form is None else [("json_schema", form)]
+    refuse("structural_tag", structured.get("structural_tag"))
     if structured.get("json_object"):
         found.append(("json_schema", {"type": "object"}))
     for theirs, ours in _STRUCTURED.items():
@@ -81,6 +94,8 @@ def _constraints(fields: Fields) -> dict[str, Any]:
         found += [(ours, value) for value in values if value is not None]
     if len(found) > 1:
         raise SharkrunError("give only one of response_format, structured_outputs and guided_*")
+    if found and found[0][0] == "json_schema" and isinstance(found[0][1], str):
+        return {"json_schema": parse_object(found[0][1], "the schema")}
     return dict(found)
 
 

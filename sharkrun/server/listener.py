@@ -5,7 +5,6 @@ import logging
 import signal
 import socket
 import sys
-import threading
 from typing import Any
 
 import uvicorn
@@ -77,8 +76,7 @@ class _Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, and not a broken connection."""
         _log.info("Stopping, once %d open requests have ended", len(self.server_state.tasks))
-        timer = threading.Timer(self._drain_seconds, self._engine._loop.close)
-        timer.start()
+        timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._engine._loop.abort)
         try:
             await super().shutdown(sockets)
         finally:
@@ -102,7 +100,7 @@ class _Connection(H11Protocol):
 
     def pause_writing(self) -> None:
         super().pause_writing()
-        self._blocked = self.loop.call_later(self.send_timeout, self.transport.abort)
+        self._await_reading()
 
     def resume_writing(self) -> None:
         super().resume_writing()
@@ -114,10 +112,20 @@ class _Connection(H11Protocol):
             timer.cancel()
         super().connection_lost(exc)
 
+    def _await_reading(self) -> None:
+        def check() -> None:
+            if self.transport.get_write_buffer_size() < unsent:
+                self._await_reading()
+            else:
+                self.transport.abort()
+
+        unsent = self.transport.get_write_buffer_size()
+        self._blocked = self.loop.call_later(self.send_timeout, check)
+
     def _await_headers(self) -> None:
         def check() -> None:
             if self.cycle is last:
-                self.transport.abort()
+                self.transport.close()
 
         if self._silent:
             self._silent.cancel()

@@ -4,6 +4,7 @@ from typing import Any
 
 from sharkrun.engine import Engine
 from sharkrun.errors import require
+from sharkrun.files import MAX_CHARACTERS
 from sharkrun.server import chat
 from sharkrun.server.fields import Fields, get
 from sharkrun.server.order import Json
@@ -18,7 +19,9 @@ def tokenize(engine: Engine, fields: Fields) -> Json:
         require(name in fields, name, None, "text")
         text, is_added = get(fields, name, ""), get(fields, "add_special", name == "prompt")
     is_added = get(fields, "add_special_tokens", is_added)
-    tokens = tokenizer.encode_text(text, is_added, engine.capacity)
+    tokens = tokenizer.encode_text(
+        text, is_added, MAX_CHARACTERS
+    )  # The body's limit is the only one.
     return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.capacity}
 
 

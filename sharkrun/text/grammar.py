@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import time
 from collections.abc import Mapping, Sequence
@@ -16,12 +17,14 @@ from sharkrun.text.vetting import Vetting
 # At most one space, and only after a separator: a model cannot spend its tokens on whitespace.
 _JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-# Other requests wait for a mask. Each token earns some CPU time, of which only so much is saved.
-_SECONDS_A_TOKEN, _SAVED_SECONDS = 0.05, 1.0
+# Other requests wait for masks, so a request has only so much CPU time for them.
+_SAVED_SECONDS, _SECONDS_A_STEP, _SECONDS_A_TOKEN = 1.0, 0.05, 0.001
 
 
 def json_rule(schema: Mapping[str, Any]) -> str:
-    return "%json " + json.dumps({**schema, "x-guidance": _JSON_LAYOUT})
+    own = schema.get("x-guidance")
+    options = (own if isinstance(own, dict) else {}) | _JSON_LAYOUT | {"whitespace_pattern": None}
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 def literal(text: str) -> str:
@@ -67,44 +70,59 @@ class Vocabulary:
         self._vetting.close()
 
 
+class _Allowance:
+    """Shared by all copies of a constraint. Steps earn it, and only so much is saved."""
+
+    def __init__(self) -> None:
+        self.seconds, self._num_steps = _SAVED_SECONDS, 0
+
+    def spend(self, seconds: float, length: int) -> None:
+        earned = _SECONDS_A_TOKEN + _SECONDS_A_STEP * (length > self._num_steps)
+        self._num_steps = max(self._num_steps, length)
+        self.seconds = min(self.seconds + earned - seconds, _SAVED_SECONDS)
+
+
 class Constraint:
     """One choice's place in a grammar. `mask` has a bit for each token that may come next."""
 
-    def __init__(
-        self, matcher: llguidance.LLMatcher, stop_tokens: Sequence[int], mask: bytes | None = None
-    ) -> None:
-        self._matcher, self._stop_tokens = matcher, stop_tokens
-        self.mask, self._seconds_left = mask or self._next_mask(), _SAVED_SECONDS
+    def __init__(self, matcher: llguidance.LLMatcher, stop_tokens: Sequence[int]) -> None:
+        self._matcher, self.stop_tokens, self._allowance = matcher, stop_tokens, _Allowance()
+        self._length, self._is_borrowed = 0, False
+        self.mask = self._next_mask()
 
     @property
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
     def copy(self) -> Constraint:
-        return Constraint(self._matcher.deep_copy(), self._stop_tokens, self.mask)
+        """It borrows the matcher, which can be megabytes, so this one must not go on before it."""
+        other = copy.copy(self)
+        other._is_borrowed = True
+        return other
 
     def add(self, token: int) -> None:
-        start = time.thread_time()
+        start, self._length = time.thread_time(), self._length + 1
+        if self._allowance.seconds < 0:
+            return
+        if self._is_borrowed:
+            self._matcher, self._is_borrowed = self._matcher.deep_copy(), False
         self._matcher.consume_token(token)
         self.mask = self._next_mask()
-        earned = _SECONDS_A_TOKEN - (time.thread_time() - start)
-        self._seconds_left = min(self._seconds_left + earned, _SAVED_SECONDS)
+        self._allowance.spend(time.thread_time() - start, self._length)
 
     def check(self, problem: str) -> None:
-        if self._seconds_left < 0:
-            raise SharkrunError(f"{problem}: it takes over {_SECONDS_A_TOKEN} s for each token")
+        if self._allowance.seconds < 0:
+            raise SharkrunError(f"{problem}: it is too slow: simplify it, or ask for fewer choices")
         if self._matcher.is_error():
             first, *rest = self._matcher.get_error().strip().split("\n")
-            causes = [
-                line.removeprefix("error:")[:200] for line in rest if line.startswith("error:")
-            ]
-            raise SharkrunError(f"{problem}: {first[:300]}{''.join(causes[:1])}")
+            causes = [line.removeprefix("error:") for line in rest if line.startswith("error:")]
+            raise SharkrunError(f"{problem}: {first[:300]}{''.join(causes)[:200]}")
 
     def _next_mask(self) -> bytes | None:
         if self.is_complete and not self._matcher.is_accepting():
             return None
         mask = bytearray(self._matcher.compute_bitmask())
         if not self._matcher.is_accepting():  # A stop token may also be ordinary text.
-            for token in self._stop_tokens:
+            for token in self.stop_tokens:
                 mask[token // 8] &= ~(1 << token % 8)
         return bytes(mask)

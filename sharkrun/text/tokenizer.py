@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from sharkrun.errors import SharkrunError, require
+from sharkrun.errors import PromptTooLong, SharkrunError, require
 from sharkrun.files import MAX_CHARACTERS, is_unicode
 from sharkrun.requests import Prompt
 from sharkrun.text.chat import ChatTemplate
@@ -141,7 +141,7 @@ class Tokenizer:
 
 def _check_length(text: str, room: int) -> None:
     if len(text) > _MAX_TOKEN_LENGTH * room:
-        raise SharkrunError(  # Tokenising it would take seconds, and a hundred times its size.
+        raise PromptTooLong(  # Tokenising it would take seconds, and a hundred times its size.
             f"the prompt has {len(text)} characters, but there is room for only "
             f"{room} tokens: shorten it"
         )

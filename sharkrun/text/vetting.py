@@ -21,11 +21,13 @@ Tokens = tuple[str, int, list[int] | None]  # The arguments of an LLTokenizer.
 
 class Vetting:
     def __init__(self, tokens: Tokens) -> None:
-        self._tokens, self._lock = tokens, threading.Lock()
+        self._tokens, self._lock, self._is_closed = tokens, threading.Lock(), False
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def check(self, grammar: str, problem: str) -> None:
         with self._lock:
+            if self._is_closed:
+                raise SharkrunError("the engine is closed")
             if self._child and self._child[0].poll() is not None:
                 self._end()
             is_new = not self._child
@@ -43,6 +45,7 @@ class Vetting:
                 raise
 
     def close(self) -> None:
+        self._is_closed = True
         with self._lock:
             if self._child:
                 self._end()

@@ -3,7 +3,8 @@
 import json
 import signal
 import socket
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
@@ -31,7 +32,8 @@ def frozen(server):
     try:
         yield
     finally:
-        worker.resume()
+        with suppress(psutil.NoSuchProcess):
+            worker.resume()
 
 
 def nested(depth):
@@ -60,6 +62,7 @@ BAD = {
     "temperature must be": (TEXT, b'{"prompt": "a", "temperature": NaN}'),
     "prompt must be text": (TEXT, {}),
     "the prompt is empty": (TEXT, {"prompt": []}),
+    "prompt is empty": (TEXT, {"prompt": "", "echo": True, "max_tokens": 0, "logprobs": 1}),
     "a prompt must be": (TEXT, {"prompt": ["a", 5]}),
     "outside the vocabulary": (TEXT, {"prompt": [301]}),
     "maximum context length is 400": (TEXT, {"prompt": "a" * 401}),
@@ -178,8 +181,15 @@ def test_a_full_queue_answers_429(server):
     assert len(server.json(TEXT, SHORT | {"n": 9})["choices"]) == 9
 
 
-def test_a_client_that_stops_reading_is_dropped():
-    with Server(tiny_bundle(), "--send-timeout", 0.2) as server:
+def test_only_a_client_that_stops_reading_is_dropped():
+    with Server(tiny_bundle(), "--send-timeout", 1) as server:
+        body = {"prompt": [9] * 300, "echo": True, "max_tokens": 0, "logprobs": 20, "n": 4}
+        slow, data = server.send(TEXT, body, buffer=1024).getresponse(), b""
+        while part := slow.read(4096):
+            data += part
+            time.sleep(0.015)
+        assert len(json.loads(data)["choices"]) == 4
+
         body = LONG | {"n": 256, "logprobs": 20, "stream": True}
         stalled = server.send(TEXT, body, buffer=1024)
         assert server.json(TEXT, SHORT)["usage"]["completion_tokens"] == 8
@@ -210,6 +220,8 @@ def test_sigterm_drains_and_leaves_no_child(drain):
             server.process.terminate()
             wait_for(lambda: "Stopping" in server.log)
             wait_for(lambda: socket.socket().connect_ex(("127.0.0.1", server.port)))
+            if not drain:  # A step that never ends does not hold it up.
+                server.process.wait(30)
         got = events(response.read().decode())
         assert len(got) == 390 if drain else got[-1]["error"]["message"] == "the engine is closed"
         assert server.process.wait(60) == 0
