@@ -172,6 +172,10 @@ def cases(order):
         # Enough blocks for the large one to be chosen.
         wide = project("bf16", 8200, 20, rows=130)
         made["project_bf16_wide"] = replace(wide, calls=wide.calls[:2])
+    else:
+        # Runs long enough for a lone row to read in several places, with and without a remainder.
+        made["project_q4_long"] = project("q4", 1000, 40, extras="bias added residual")
+        made["project_bf16_long"] = project("bf16", 590, 9, True, extras="norm bias added")
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")

@@ -17,19 +17,19 @@ from sharkrun.export.quantise import BLOCK
 from sharkrun.runtime.signature import WORKER_MEMORY
 
 _LINE_WORDS = 16
-_PREFETCH_WORDS = 1024  # Between all of a thread's streams.
+_SPREAD_AHEAD = 128  # Words. At twice this, four streams lose a quarter of their speed.
 _RUN_PAIRS, _BAND_ROWS, _GROUPS_EACH = 32, 32, 4
 
 
 def project(team: CpuTeam, job: Projection) -> None:
-    kernel, matrix = team.kernel, job.op.matrix
+    kernel, matrix, streams = team.kernel, job.op.matrix, team.isa.streams
     product = (_IntegerProduct if matrix.is_quantised else _FloatProduct)(team, job)
     num_rows, num_pairs, band_size = job.x.size(0), matrix.num_tiles // 2, product.band_size
     num_bands = (num_rows + (band_size - 1)) // band_size
     # Every run prepares its band again and starts on cold memory, so runs are long, and the
     # workers get the same number each. Bands take the place of runs, where there are enough.
-    workers = kernel.num_workers()
-    num_runs = (((num_pairs - 1) // (workers * _RUN_PAIRS) + 1) * workers).min(num_pairs)
+    workers, longest = kernel.num_workers(), _RUN_PAIRS * streams
+    num_runs = (((num_pairs - 1) // (workers * longest) + 1) * workers).min(num_pairs)
     num_runs = num_runs.min((workers * _GROUPS_EACH + num_bands - 1) // num_bands)
     band, run = team.grid(num_bands, num_runs)
 
@@ -38,18 +38,42 @@ def project(team: CpuTeam, job: Projection) -> None:
     with kernel.loop(0, height) as row:
         product.prepare(row, first_row + row)
 
-    sums = kernel.local(band_size * 2 * TILE, F32)  # [row][tile of the pair][column]
-    # Zen reads one stream faster than two, but a few chains of float sums would wait on each other.
+    sums = kernel.local(max(band_size, streams) * 2 * TILE, F32)  # [slot][tile of a pair][column]
+    # Zen reads one tile faster than two neighbours, but a few chains of float sums would stall.
     has_two_streams = team.isa.lanes == LANES or not matrix.is_quantised
 
     def multiply(row: Value, num_rows: int, pair: Value) -> None:
         together = 2 if 2 * num_rows <= product.tile_size and has_two_streams else 1
         with kernel.loop(0, 2, together) as side:
-            totals = product.multiply(row, num_rows, pair * 2 + side, together)
+            tiles = [pair * 2 + side + t for t in range(together)]
+            totals = product.multiply(row, num_rows, tiles, is_spread=False)
             for (r, t), total in totals.items():
                 sums[((row + r) * 2 + side + t) * TILE] = total
 
-    with kernel.loop(run * num_pairs // num_runs, (run + 1) * num_pairs // num_runs) as pair:
+    def finish(row: Value, pair: Value, slot: Value) -> None:
+        both = [sums.load((slot * 2 + side) * TILE, TILE) for side in (0, 1)]
+        if matrix.gated:
+            job.finish(team, row, team.strip(pair * TILE, matrix.outputs), both)
+            return
+        for side, total in enumerate(both):
+            column = (pair * 2 + side) * TILE
+            with kernel.when(column < matrix.outputs):
+                job.finish(team, row, team.strip(column, matrix.outputs), [total])
+
+    first, last = run * num_pairs // num_runs, (run + 1) * num_pairs // num_runs
+    if streams > 1:  # A lone row waits on memory, so it reads several parts of the run at once.
+        apart = height.equals(1).where((last - first) // streams, 0)
+        with kernel.loop(first, first + apart) as pair:
+            with kernel.loop(0, 2) as side:
+                tiles = [(pair + apart * t) * 2 + side for t in range(streams)]
+                totals = product.multiply(height * 0, 1, tiles, is_spread=True)
+                for (_, t), total in totals.items():
+                    sums[(side + t * 2) * TILE] = total
+            with kernel.loop(0, streams) as stream:
+                finish(first_row, pair + apart * stream, stream)
+        first += apart * streams
+
+    with kernel.loop(first, last) as pair:
         done = height * 0
         for size in product.row_counts:
             stop = height - (height - done) % size
@@ -57,16 +81,7 @@ def project(team: CpuTeam, job: Projection) -> None:
                 multiply(row, size, pair)
             done = stop
         with kernel.loop(0, height) as row:
-            both = [sums.load((row * 2 + side) * TILE, TILE) for side in (0, 1)]
-            if matrix.gated:
-                job.finish(team, first_row + row, team.strip(pair * TILE, matrix.outputs), both)
-            else:
-                for side, total in enumerate(both):
-                    column = (pair * 2 + side) * TILE
-                    with kernel.when(column < matrix.outputs):
-                        job.finish(
-                            team, first_row + row, team.strip(column, matrix.outputs), [total]
-                        )
+            finish(first_row + row, pair, row)
 
 
 class _Product:
@@ -102,10 +117,12 @@ class _Product:
             squares.set(team.fma(x, x, squares))
         return 1.0 / team.fma(team.sum(squares), 1 / inputs, self.job.op.norm_epsilon).math("sqrt")
 
-    def ahead(self, offset: Value, num_tiles: int) -> Value:
+    def ahead(self, offset: Value, num_tiles: int, is_spread: bool) -> Value:
         """How far on to prefetch from this offset in a tile, skipping one read beside it."""
+        if is_spread:
+            return self.kernel.constant(_SPREAD_AHEAD, INDEX)
         words = self.matrix.tile_words
-        near = self.kernel.constant(_PREFETCH_WORDS // num_tiles, INDEX)
+        near = self.kernel.constant(self.team.isa.prefetch_words // num_tiles, INDEX)
         return (offset + near < words).where(near, near + (num_tiles - 1) * words)
 
     def zeros(self, num_rows: int, num_tiles: int) -> dict[tuple[int, int], Variable]:
@@ -124,16 +141,17 @@ class _FloatProduct(_Product):
             self.inputs[row * self.width + block * BLOCK] = x
 
     def multiply(
-        self, row: Value, num_rows: int, tile: Value, num_tiles: int
+        self, row: Value, num_rows: int, tiles: list[Value], is_spread: bool
     ) -> dict[tuple[int, int], Variable]:
+        num_tiles = len(tiles)
         team, matrix, weight = self.team, self.matrix, self.job.shards[0]
         words, sums = matrix.block_words // BLOCK, self.zeros(num_rows, num_tiles)
         with self.kernel.loop(0, self.width, 2) as first:
-            ahead = self.ahead(first * words, num_tiles)
+            ahead = self.ahead(first * words, num_tiles, is_spread)
             for step in range(2):
                 columns = []
                 for t in range(num_tiles):
-                    at = (tile + t) * matrix.tile_words + (first + step) * words
+                    at = tiles[t] * matrix.tile_words + (first + step) * words
                     if step * words % _LINE_WORDS == 0:
                         weight.prefetch(at + ahead)
                     if matrix.kind == "bf16":
@@ -173,18 +191,18 @@ class _IntegerProduct(_Product):
             self.starts[at] = self.team.sum(rounded) * (-8 if self.is_q4 else -128)
 
     def multiply(
-        self, row: Value, num_rows: int, tile: Value, num_tiles: int
+        self, row: Value, num_rows: int, tiles: list[Value], is_spread: bool
     ) -> dict[tuple[int, int], Variable]:
+        num_tiles = len(tiles)
         team, kernel, matrix, weight = self.team, self.kernel, self.matrix, self.job.shards[0]
         sums, kind = self.zeros(num_rows, num_tiles), QuadDot if self.is_q4 else PairDot
         with kernel.loop(0, matrix.num_blocks) as block:
             starts = [
-                (tile + t) * matrix.tile_words + block * matrix.block_words
-                for t in range(num_tiles)
+                tiles[t] * matrix.tile_words + block * matrix.block_words for t in range(num_tiles)
             ]
             blocks = [(row + r) * matrix.num_blocks + block for r in range(num_rows)]
             dots = {(r, t): kind(team, self.starts[blocks[r]]) for r, t in sums}
-            ahead = self.ahead(block * matrix.block_words, num_tiles)
+            ahead = self.ahead(block * matrix.block_words, num_tiles, is_spread)
             for at in starts:
                 weight.prefetch(at + ahead)
             with kernel.loop(0, self.block_words // 2) as line:
