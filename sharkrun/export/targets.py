@@ -16,7 +16,6 @@ class InstructionSet:
     pair_dot: str = ""  # The intrinsic that multiplies pairs of i16 and adds each pair.
     quad_dot: str = ""  # The one that multiplies unsigned by signed bytes, and adds two or four.
     dots_accumulate: bool = False
-    prefetch_words: int = 1024  # How far ahead products read, between a thread's tiles.
     streams: int = 1  # How many distant places a product of one row reads at once.
 
 
@@ -27,7 +26,6 @@ _AVX2 = InstructionSet(
     16,
     pair_dot="llvm.x86.avx2.pmadd.wd",
     quad_dot="llvm.x86.avx2.pmadd.ub.sw",
-    prefetch_words=192,
     streams=4,
 )
 _AVX512 = InstructionSet(

@@ -2,6 +2,7 @@
 
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.cpu.dots import PairDot, QuadDot
+from sharkrun.export.kernels.cpu.product import SPREAD_AHEAD
 from sharkrun.export.kernels.cpu.team import LANES, CpuTeam
 from sharkrun.export.kernels.values import F32, I8, I16, I32
 from sharkrun.export.probes import Multiply, Read
@@ -14,9 +15,10 @@ _OPERANDS = 64  # Vectors, which stay in the nearest cache.
 def read(team: CpuTeam, op: Read, words: Buffer, out: Buffer) -> None:
     (row,) = team.grid(words.size(0))
     total, length = team.variable(0, I32), READ_WORDS // _STREAMS
+    ahead = SPREAD_AHEAD if team.isa.streams > 1 else _AHEAD
     with team.kernel.loop(row * READ_WORDS, row * READ_WORDS + length, LANES) as at:
         for start in range(0, READ_WORDS, length):
-            words.prefetch(at + (start + _AHEAD))
+            words.prefetch(at + (start + ahead))
             total.set(total + words.load(at + start, LANES))
     out[row] = team.sum(total)
 

@@ -17,7 +17,8 @@ from sharkrun.export.quantise import BLOCK
 from sharkrun.runtime.signature import WORKER_MEMORY
 
 _LINE_WORDS = 16
-_SPREAD_AHEAD = 128  # Words. At twice this, four streams lose a quarter of their speed.
+_PREFETCH_WORDS = 1024  # Shared between neighbouring tiles that are read together.
+SPREAD_AHEAD = 128  # Words, in each distant stream. At twice this, Zen is a quarter slower.
 _RUN_PAIRS, _BAND_ROWS, _GROUPS_EACH = 32, 32, 4
 
 
@@ -120,9 +121,9 @@ class _Product:
     def ahead(self, offset: Value, num_tiles: int, is_spread: bool) -> Value:
         """How far on to prefetch from this offset in a tile, skipping one read beside it."""
         if is_spread:
-            return self.kernel.constant(_SPREAD_AHEAD, INDEX)
+            return self.kernel.constant(SPREAD_AHEAD, INDEX)
         words = self.matrix.tile_words
-        near = self.kernel.constant(self.team.isa.prefetch_words // num_tiles, INDEX)
+        near = self.kernel.constant(_PREFETCH_WORDS // num_tiles, INDEX)
         return (offset + near < words).where(near, near + (num_tiles - 1) * words)
 
     def zeros(self, num_rows: int, num_tiles: int) -> dict[tuple[int, int], Variable]:
