@@ -42,6 +42,7 @@ _VNNI = replace(
     pair_dot="llvm.x86.avx512.vpdpwssd.512",
     quad_dot="llvm.x86.avx512.vpdpbusd.512",
     dots_accumulate=True,
+    streams=4,
 )
 # The fastest first.
 INSTRUCTION_SETS = {
