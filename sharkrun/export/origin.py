@@ -16,6 +16,7 @@ from sharkrun.export.config import Config
 from sharkrun.export.layers import Source, shard_names
 from sharkrun.export.models import family
 from sharkrun.export.options import DEFAULTS, ExportOptions
+from sharkrun.export.quantise import stack
 from sharkrun.export.target_names import parse_target
 from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, WEIGHTS, Bundle
 from sharkrun.text.tokenizer import Tokenizer
@@ -33,7 +34,8 @@ def from_checkpoint(model: str, options: ExportOptions) -> Origin:
     def find(key: str, size: int, source: Source) -> Callable[[], torch.Tensor]:
         for name, shape in source.parts.items():
             checkpoint.check(name, shape)
-        return lambda: source.convert(torch.cat([*map(checkpoint.tensor, source.parts)]))
+        kind = source.matrix.kind if source.matrix else "f32"
+        return lambda: source.convert(stack([*map(checkpoint.tensor, source.parts)], kind))
 
     return Origin(
         name=Path(model).resolve().name if Path(model).exists() else model,

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from sharkrun.export.quantise import BLOCK, quantise
+from sharkrun.export.quantise import BLOCK, Quantised, quantise
 
 TILE = 16
 SCALE_WORDS = TILE // 2
@@ -71,19 +71,20 @@ class Matrix:
         step = self.max_bytes // (8 * self.tile_words) * 2 or total
         return [range(first, min(first + step, total)) for first in range(0, total, step)]
 
-    def pack(self, weight: Tensor) -> Tensor:
+    def pack(self, weight: Tensor | Quantised) -> Tensor:
         """[outputs, inputs], or the gate stacked on the up matrix, to [tiles, words]."""
-        parts = weight.reshape(-1, self.outputs, self.inputs)
-        columns, inputs = self.num_tiles * TILE // len(parts), self.num_blocks * BLOCK
-        if (columns, inputs) != (self.outputs, self.inputs):
-            parts = pad(parts, (0, inputs - self.inputs, 0, columns - self.outputs))
-        tiles = parts.unflatten(1, (-1, TILE)).transpose(0, 1).flatten(0, 1)
-        packed = weight.new_empty(self.num_tiles, self.tile_words, dtype=torch.int32)
-        for some, into in zip(*(t.split(_TILES_AT_ONCE) for t in (tiles, packed)), strict=True):
-            if self.is_quantised:
-                into.copy_(self._join(*quantise(some, self.kind)))
+        values = weight if isinstance(weight, Tensor) else weight.codes
+        tiles = self._tiles(values, self.num_blocks * BLOCK)
+        scales = None if isinstance(weight, Tensor) else self._tiles(weight.scales, self.num_blocks)
+        packed = values.new_empty(len(tiles), self.tile_words, dtype=torch.int32)
+        for first in range(0, len(tiles), _TILES_AT_ONCE):
+            some = slice(first, first + _TILES_AT_ONCE)
+            if scales is not None:
+                packed[some] = self._join(tiles[some], scales[some])
+            elif self.is_quantised:
+                packed[some] = self._join(*quantise(tiles[some], self.kind))
             else:
-                into.copy_(self._join(some.to(FLOATS[self.kind]), None))
+                packed[some] = self._join(tiles[some].to(FLOATS[self.kind]), None)
         return packed
 
     def reorder(self, packed: Tensor, order: str) -> Tensor:
@@ -103,6 +104,13 @@ class Matrix:
     def look_up(self, columns: Tensor, packed: Tensor) -> Tensor:
         """The f32 weights of these outputs, of a matrix that is not gated."""
         return self._decode(packed[columns // TILE])[torch.arange(len(columns)), columns % TILE]
+
+    def _tiles(self, rows: Tensor, width: int) -> Tensor:
+        parts = rows.unflatten(0, (-1, self.outputs))
+        columns = self.num_tiles * TILE // len(parts)
+        if (columns, width) != parts.shape[1:]:
+            parts = pad(parts, (0, width - parts.shape[2], 0, columns - self.outputs))
+        return parts.unflatten(1, (-1, TILE)).transpose(0, 1).flatten(0, 1)
 
     def _decode(self, packed: Tensor) -> Tensor:
         values, scales = self._split(packed)

@@ -1,5 +1,8 @@
 """Rounds weights to small integers, with an f16 scale for each block."""
 
+from collections.abc import Sequence
+from dataclasses import dataclass
+
 import torch
 from torch import Tensor
 
@@ -8,6 +11,37 @@ from sharkrun.errors import SharkrunError
 BLOCK = 32
 # For q4, the codes that a block's largest weight is tried at. Past -8 it is clipped.
 _Q4_REACHES = (-8.0, -8.5, -7.6, -7.2, -6.8, -9.0)
+
+
+@dataclass(frozen=True)
+class Quantised:
+    """A matrix that came as codes. Those of q4 are valid in q8 too."""
+
+    codes: Tensor  # i8 [outputs, inputs]
+    scales: Tensor  # f16 [outputs, inputs / BLOCK]
+    kind: str
+
+    def float(self) -> Tensor:
+        return (self.codes.unflatten(1, (-1, BLOCK)) * self.scales.float()[..., None]).flatten(1)
+
+
+def stack(parts: Sequence[Tensor | Quantised], kind: str) -> Tensor | Quantised:
+    """Joins rows that are to be stored in this kind. Codes that fit it are kept."""
+    kept = [part if _fits(part, kind) else _floats(part) for part in parts]
+    if all(isinstance(part, Tensor) for part in kept):
+        return torch.cat([*map(_floats, kept)]) if len(kept) > 1 else kept[0]
+    coded = [Quantised(*quantise(p, kind), kind) if isinstance(p, Tensor) else p for p in kept]
+    return Quantised(
+        torch.cat([p.codes for p in coded]), torch.cat([p.scales for p in coded]), kind
+    )
+
+
+def _fits(part: Tensor | Quantised, kind: str) -> bool:
+    return isinstance(part, Quantised) and kind in (part.kind, "q8")
+
+
+def _floats(part: Tensor | Quantised) -> Tensor:
+    return part if isinstance(part, Tensor) else part.float()
 
 
 def quantise(weights: Tensor, kind: str) -> tuple[Tensor, Tensor]:
