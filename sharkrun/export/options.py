@@ -29,9 +29,10 @@ class ExportOptions:
     kv: str | None = None
     page_size: int | None = None
     max_context: int | None = None
+    revision: str | None = None  # A branch, tag or commit on the hub.
 
     def __post_init__(self) -> None:
-        for name in ("model", "target"):
+        for name in ("model", "target", "revision"):
             value = getattr(self, name)
             require(
                 value is None or (isinstance(value, str) and value != ""), name, value, "a name"

@@ -11,7 +11,7 @@ import torch
 from sharkrun.errors import SharkrunError
 from sharkrun.export.archive import mapped
 from sharkrun.export.assemble import Origin
-from sharkrun.export.checkpoint import Checkpoint
+from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.config import Config
 from sharkrun.export.layers import Source, shard_names
 from sharkrun.export.models import family
@@ -23,7 +23,7 @@ from sharkrun.text.tokenizer import Tokenizer
 
 
 def from_checkpoint(model: str, options: ExportOptions) -> Origin:
-    checkpoint = Checkpoint(model, lambda config: family(Config(config)))
+    checkpoint = open_checkpoint(model, options.revision, lambda config: family(Config(config)))
     options, special = options.over(DEFAULTS), checkpoint.special_tokens()
     definition, stop_tokens = checkpoint.tokenizer(), checkpoint.stop_tokens()
     Tokenizer(definition, None, special, 0)  # Refuses a broken one now, and not at the first run.

@@ -13,7 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.export import ops, program, rotary
-from sharkrun.export.checkpoint import Checkpoint
+from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.compile import compile_module
 from sharkrun.export.config import Config
 from sharkrun.export.kernels.dispatch import TensorType
@@ -196,7 +196,7 @@ def test_damaged_checkpoints_are_refused(checkpoint):
 
 def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(checkpoint):
     def is_tied():
-        return Checkpoint(str(checkpoint), lambda config: None).config["tie_word_embeddings"]
+        return open_checkpoint(str(checkpoint), None, id).config["tie_word_embeddings"]
 
     def rewrite(change):
         for shard in checkpoint.glob("*.safetensors"):

@@ -1,6 +1,6 @@
 """A Hugging Face checkpoint: JSON and safetensors files, none of which is ever executed."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -24,18 +24,20 @@ _KINDS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
 _MAX_TOKENIZER_BYTES = 256 << 20
 
 
-class Checkpoint:
-    def __init__(self, model: str, check_config: Callable[[dict[str, Any]], object]) -> None:
+class Folder:
+    def __init__(
+        self, model: str, revision: str | None, check_config: Callable[[dict[str, Any]], object]
+    ) -> None:
         """`check_config` gets to refuse the model before its weights are downloaded."""
         is_local = Path(model).exists()
         if Path(model).is_file():
             raise SharkrunError(f"{model} is a file: name the checkpoint's folder, or a bundle")
-        self.folder = Path(model) if is_local else _download(model, _SETTINGS + _TEXT)
+        self.folder = Path(model) if is_local else _download(model, revision, _SETTINGS + _TEXT)
         self.config = read_object(self.folder / "config.json")
         check_config(self.config)
         shards = self._shard_names()
         if not is_local:
-            _download(model, shards)
+            _download(model, revision, shards)
         self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
         for path in (self.folder / shard for shard in shards):
             with _open(path) as file:
@@ -47,6 +49,13 @@ class Checkpoint:
         pair = "lm_head.weight", "model.embed_tokens.weight"
         if self.config.get("tie_word_embeddings") and self._headers.keys() >= set(pair):
             self.config["tie_word_embeddings"] = torch.equal(*map(self.tensor, pair))
+
+    @property
+    def names(self) -> Collection[str]:
+        return self._headers.keys()
+
+    def notes(self, weights: str) -> list[str]:
+        return []
 
     def native_kind(self) -> str:
         """The matrices' precision, or f32 if they differ."""
@@ -144,9 +153,11 @@ def _open(path: Path) -> Any:
         raise SharkrunError(f"{path} is {cause} ({error}): download it again") from error
 
 
-def _download(model: str, names: list[str]) -> Path:
+def _download(model: str, revision: str | None, names: list[str]) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=names))
+        return Path(
+            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=names)
+        )
     except hub_errors.HFValidationError as error:
         raise SharkrunError(f"{model} is neither a folder nor a Hugging Face id") from error
     except Exception as error:  # The hub client passes on its HTTP library's own errors too.
