@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from sharkrun.errors import SharkrunError, require
 
 MAX_MESSAGES = 100_000
+_VARIABLES = {"add_generation_prompt": True, "tools": None, "documents": None}
+_REASONING = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ.
 # transformers' tag that marks the assistant's text for training, and changes no output.
 _GENERATION = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 
@@ -34,11 +36,16 @@ class ChatTemplate:
         require(len(messages) <= MAX_MESSAGES, "messages", len(messages), f"{MAX_MESSAGES} at most")
         plain = [plain_message(message) for message in messages]
         try:
-            return self._template.render(
-                {"add_generation_prompt": True, **variables}, messages=plain
-            )
+            return self._template.render({**_VARIABLES, **variables}, messages=plain)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise SharkrunError(f"the chat template refused the messages: {error}") from error
+
+
+def with_tool_use(default: str, tool_use: str) -> str:
+    """One template that is the second where tools are offered, and else the first."""
+    # Jinja drops one newline after a tag, and one at the end of a template.
+    first, second = (source.removesuffix("\n") for source in (tool_use, default))
+    return f"{{% if tools is not none %}}\n{first}{{%+ else %}}\n{second}{{%+ endif %}}"
 
 
 def _as_if(tag: re.Match[str]) -> str:
@@ -54,6 +61,8 @@ def plain_message(message: Mapping[str, Any]) -> dict[str, Any]:
     if calls := plain.pop("tool_calls", None):
         require(isinstance(calls, list), "tool_calls", calls, "a list")
         plain["tool_calls"] = [_plain_call(call) for call in calls]
+    if reasoning := [plain[name] for name in _REASONING if name in plain]:
+        plain = {"thinking": reasoning[0], **plain, "reasoning_content": reasoning[0]}
     content = plain.get("content", "" if plain["role"] == "assistant" else None)
     if isinstance(content, list):
         content = "\n".join(map(_text_of, content))

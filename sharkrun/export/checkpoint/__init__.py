@@ -1,12 +1,18 @@
 """A model as its authors published it. Nothing in its files is ever executed."""
 
 from collections.abc import Callable, Collection
+from pathlib import Path
 from typing import Any, Protocol
 
 from torch import Tensor
 
+from sharkrun.errors import SharkrunError
+from sharkrun.export.checkpoint.files import download, refuse_revision
 from sharkrun.export.checkpoint.folder import Folder
+from sharkrun.export.checkpoint.gguf.container import MAGIC
+from sharkrun.export.checkpoint.gguf.model import Gguf
 from sharkrun.export.quantise import Quantised
+from sharkrun.files import open_binary
 
 
 class Checkpoint(Protocol):
@@ -45,5 +51,27 @@ class Checkpoint(Protocol):
 def open_checkpoint(
     model: str, revision: str | None, check_config: Callable[[dict[str, Any]], object]
 ) -> Checkpoint:
-    """`check_config` gets to refuse the model before its weights are downloaded."""
+    """`check_config` gets to refuse a folder's model before its weights are downloaded."""
+    path = Path(model)
+    if path.is_file():
+        refuse_revision(model, revision)
+        with open_binary(path) as stream:  # Some tools store a GGUF file under its hash.
+            if path.suffix.lower() != ".gguf" and stream.read(len(MAGIC)) != MAGIC:
+                raise SharkrunError(
+                    f"{model} is a file: name the checkpoint's folder, a GGUF file, or a bundle"
+                )
+        return Gguf(path, check_config)
+    if path.suffix.lower() == ".gguf" and not path.is_dir():
+        return Gguf(_download_gguf(model, revision), check_config)
     return Folder(model, revision, check_config)
+
+
+def _download_gguf(model: str, revision: str | None) -> Path:
+    parts = model.split("/", 2)
+    if len(parts) < 3 or parts[0] in ("", "~") or Path(parts[0]).is_dir():
+        raise SharkrunError(f"there is no file {model}: give its path, or OWNER/REPO/FILE.gguf")
+    repository, name = "/".join(parts[:2]), parts[2]
+    path = download(repository, revision, [name]) / name
+    if not path.is_file():
+        raise SharkrunError(f"{repository} has no file {name}: check its spelling")
+    return path

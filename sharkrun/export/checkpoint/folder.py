@@ -1,26 +1,34 @@
-"""A Hugging Face checkpoint: JSON and safetensors files, none of which is ever executed."""
+"""A checkpoint as transformers saves one."""
 
 from collections.abc import Callable, Collection
-from pathlib import Path
+from functools import cached_property
 from typing import Any
 
-import huggingface_hub
 import torch
-from huggingface_hub import errors as hub_errors
-from safetensors import SafetensorError, safe_open
 
 from sharkrun.errors import SharkrunError, require
+from sharkrun.export.checkpoint import old_tokenizers
+from sharkrun.export.checkpoint.defaults import checked_sampling, one_template
+from sharkrun.export.checkpoint.files import Files
+from sharkrun.export.checkpoint.precision import is_large_matrix, lossless_kind, require_finite
+from sharkrun.export.checkpoint.shards import find_weights
 from sharkrun.files import read_object, read_text
-from sharkrun.requests import Sampling
 
-_SETTINGS = ["config.json", "generation_config.json", "model.safetensors.index.json"]
-_TEXT = [
+_USUAL = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
 ]
-_KINDS = {"F32": "f32", "F16": "f16", "BF16": "bf16"}
+_TEMPLATES = [  # A later file overrules an earlier one.
+    ("default", "chat_template.jinja"),
+    ("default", "additional_chat_templates/default.jinja"),
+    ("tool_use", "additional_chat_templates/tool_use.jinja"),
+]
+_KINDS = ("f32", "f16", "bf16")
 _MAX_TOKENIZER_BYTES = 256 << 20
 
 
@@ -28,22 +36,12 @@ class Folder:
     def __init__(
         self, model: str, revision: str | None, check_config: Callable[[dict[str, Any]], object]
     ) -> None:
-        """`check_config` gets to refuse the model before its weights are downloaded."""
-        is_local = Path(model).exists()
-        if Path(model).is_file():
-            raise SharkrunError(f"{model} is a file: name the checkpoint's folder, or a bundle")
-        self.folder = Path(model) if is_local else _download(model, revision, _SETTINGS + _TEXT)
-        self.config = read_object(self.folder / "config.json")
+        self._files = Files(model, revision, _USUAL)
+        if "config.json" not in self._files and (found := self._files.ending(".gguf")):
+            raise SharkrunError(f"{model} has GGUF files: name one, such as {model}/{found[0]}")
+        self.config = read_object(self._files.path("config.json"))
         check_config(self.config)
-        shards = self._shard_names()
-        if not is_local:
-            _download(model, revision, shards)
-        self._headers: dict[str, tuple[Path, tuple[int, ...], str]] = {}
-        for path in (self.folder / shard for shard in shards):
-            with _open(path) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    view = file.get_slice(name)
-                    self._headers[name] = path, tuple(view.get_shape()), view.get_dtype()
+        self._format, self._headers = find_weights(self._files)
 
         # As in transformers, a stored head that differs from the embedding overrules the config.
         pair = "lm_head.weight", "model.embed_tokens.weight"
@@ -54,61 +52,58 @@ class Folder:
     def names(self) -> Collection[str]:
         return self._headers.keys()
 
-    def notes(self, weights: str) -> list[str]:
-        return []
-
     def native_kind(self) -> str:
-        """The matrices' precision, or f32 if they differ."""
-        kinds = {kind for _, shape, kind in self._headers.values() if len(shape) == 2}
-        return _KINDS.get(kinds.pop(), "f32") if len(kinds) == 1 else "f32"
+        return lossless_kind(
+            header.kind
+            for name, header in self._headers.items()
+            if header.kind in _KINDS and is_large_matrix(name, header.shape)
+        )
+
+    def notes(self, weights: str) -> list[str]:
+        return self._tokenizer[1]
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         if name not in self._headers:
             raise SharkrunError(f"the checkpoint has no tensor {name}")
-        _, stored, kind = self._headers[name]
+        stored, kind = self._headers[name].shape, self._headers[name].kind
         if kind not in _KINDS:
             raise SharkrunError(f"{name} is stored as {kind}: use an f32, f16 or bf16 checkpoint")
         if stored != shape:
             raise SharkrunError(f"{name} has shape {stored}, but config.json implies {shape}")
 
     def tensor(self, name: str) -> torch.Tensor:
-        with _open(self._headers[name][0]) as file:
-            tensor: torch.Tensor = file.get_tensor(name)
-        if not all(extreme.isfinite() for extreme in tensor.aminmax()):
-            raise SharkrunError(f"{name} holds NaN or infinity: the checkpoint is damaged")
-        return tensor
+        return require_finite(name, self._format.read(self._headers[name].path, name))
 
     def tokenizer(self) -> str | None:
-        path = self.folder / "tokenizer.json"
-        if not path.is_file():
-            return None
-        size = path.stat().st_size
-        require(
-            size <= _MAX_TOKENIZER_BYTES, str(path), size, f"under {_MAX_TOKENIZER_BYTES} bytes"
-        )
-        return read_text(path, _MAX_TOKENIZER_BYTES)
+        return self._tokenizer[0]
 
     def chat_template(self) -> str | None:
-        if (self.folder / "chat_template.jinja").exists():
-            return read_text(self.folder / "chat_template.jinja")
-        template = self._optional("tokenizer_config.json").get("chat_template")
-        if isinstance(template, list) and all(isinstance(each, dict) for each in template):
-            template = {each.get("name"): each.get("template") for each in template}.get("default")
-        require(isinstance(template, str | None), "chat_template", template, "text")
-        return template or None
+        """From the template files, else from the tokenizer's settings, else the processor's."""
+        files = self._files
+        named = {name: read_text(files.path(file)) for name, file in _TEMPLATES if file in files}
+        if named:
+            return one_template(named)
+        for file in ("tokenizer_config.json", "chat_template.json", "processor_config.json"):
+            if given := files.settings(file).get("chat_template"):
+                if isinstance(given, list) and all(isinstance(each, dict) for each in given):
+                    given = {str(each.get("name")): each.get("template") for each in given}
+                return one_template(given if isinstance(given, dict) else {"default": given})
+        return None
 
     def special_tokens(self) -> dict[str, str]:
-        given = self._optional("special_tokens_map.json") | self._optional("tokenizer_config.json")
+        given = self._files.settings("special_tokens_map.json")
+        given |= self._files.settings("tokenizer_config.json")
+        extra = given.get("extra_special_tokens")
         named = {
             name: token.get("content") if isinstance(token, dict) else token
-            for name, token in given.items()
+            for name, token in (given | (extra if isinstance(extra, dict) else {})).items()
             if name.endswith("_token")
         }
         return {name: token for name, token in named.items() if isinstance(token, str)}
 
     def stop_tokens(self) -> set[int]:
         found = set()
-        for settings in (self.config, self._optional("generation_config.json")):
+        for settings in (self.config, self._files.settings("generation_config.json")):
             given = settings.get("eos_token_id")
             tokens = [] if given is None else given if isinstance(given, list) else [given]
             require(all(type(each) is int for each in tokens), "eos_token_id", given, "token ids")
@@ -116,53 +111,25 @@ class Folder:
         return found
 
     def sampling(self) -> dict[str, Any]:
-        """The defaults that the model's authors gave. The filters count only if they sample."""
-        given = self._optional("generation_config.json")
+        """The filters count only if the authors sample."""
+        given = self._files.settings("generation_config.json")
         names, defaults = ["repetition_penalty"], {}
         if given.get("do_sample"):
             names += ["temperature", "top_k", "top_p", "min_p"]
             defaults["temperature"] = 1.0
         defaults |= {name: given[name] for name in names if given.get(name) is not None}
+        return checked_sampling("generation_config.json", defaults)
+
+    @cached_property
+    def _tokenizer(self) -> tuple[str | None, list[str]]:
+        """With a note if there is none to be had from older files: token ids still work."""
+        if "tokenizer.json" in self._files:
+            path = self._files.path("tokenizer.json")
+            size, limit = path.stat().st_size, _MAX_TOKENIZER_BYTES
+            require(size <= limit, str(path), size, f"under {limit} bytes")
+            return read_text(path, limit), []
         try:
-            Sampling(**defaults)  # type: ignore[arg-type]
+            return old_tokenizers.convert(self._files, self.config, self.special_tokens()), []
         except SharkrunError as error:
-            raise SharkrunError(f"generation_config.json: {error}") from error
-        return defaults
-
-    def _optional(self, name: str) -> dict[str, Any]:
-        return read_object(self.folder / name) if (self.folder / name).exists() else {}
-
-    def _shard_names(self) -> list[str]:
-        index = self._optional("model.safetensors.index.json")
-        if not index:
-            return ["model.safetensors"]
-        shards = index.get("weight_map")
-        names = list(shards.values()) if isinstance(shards, dict) else [None]
-        holds = all(isinstance(name, str) and Path(name).name == name for name in names)
-        require(holds, "the index's weight_map", shards, "a map to files in the same folder")
-        return sorted(set(map(str, names)))
-
-
-def _open(path: Path) -> Any:
-    if not path.is_file():
-        raise SharkrunError(f"{path} is missing: sharkrun reads weights from safetensors files")
-    try:
-        return safe_open(path, "pt")
-    except (SafetensorError, OSError) as error:
-        cause = "truncated, damaged, or a Git LFS pointer"
-        raise SharkrunError(f"{path} is {cause} ({error}): download it again") from error
-
-
-def _download(model: str, revision: str | None, names: list[str]) -> Path:
-    try:
-        return Path(
-            huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=names)
-        )
-    except hub_errors.HFValidationError as error:
-        raise SharkrunError(f"{model} is neither a folder nor a Hugging Face id") from error
-    except Exception as error:  # The hub client passes on its HTTP library's own errors too.
-        cause = str(error).strip().partition("\n")[0]
-        raise SharkrunError(
-            f"{model} is not a folder, and cannot be downloaded from Hugging Face ({cause}): "
-            "check its spelling, your access to it, and the network"
-        ) from error
+            advice = "write a tokenizer.json with transformers' AutoTokenizer and save_pretrained"
+            return None, [f"The tokenizer cannot be converted ({error}): {advice}"]

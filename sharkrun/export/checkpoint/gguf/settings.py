@@ -1,0 +1,128 @@
+"""From a GGUF file's metadata to a config.json."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from sharkrun.errors import SharkrunError
+from sharkrun.export.checkpoint.gguf.container import Stored
+from sharkrun.export.checkpoint.gguf.metadata import Metadata
+
+_TYPES = {"llama": "llama", "qwen2": "qwen2", "qwen3": "qwen3", "qwen3moe": "qwen3_moe"}
+_MAX_LAYERS = _MAX_EXPERTS = 1024
+_NEUTRAL = {  # Keys that may be there, with the values at which they change nothing.
+    "attention.causal": (True,),
+    "expert_gating_func": (0, 1),  # Softmax.
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_scale": (0, 1),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.finetuned": (False, True),
+    "rope.scaling.yarn_ext_factor": (1,),
+}
+_YARN = {"attn_factor": "attention_factor", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
+
+
+def architecture(values: Mapping[str, Any]) -> str:
+    """Refuses a file that is not one whole model of a family that we know."""
+    if values.get("split.count", 1) not in (0, 1):
+        raise SharkrunError(
+            "it is one part of a split model: join them with llama-gguf-split --merge"
+        )
+    if values.get("general.type") == "adapter" or "adapter.type" in values:
+        raise SharkrunError("it is a LoRA adapter: export its model, and give --lora a PEFT folder")
+    Metadata(values, "prism.hadamard.").refuse_unread()  # Weights that were rotated.
+    general = Metadata(values, "general.")
+    general.get("architecture")
+    return general.one_of("architecture", *_TYPES)
+
+
+def config(
+    keys: Metadata, name: str, tensors: Mapping[str, Stored], slowing: list[float] | None
+) -> dict[str, Any]:
+    """`slowing` is what each rotary frequency is divided by, where the file has that."""
+    if "token_embd.weight" not in tensors:
+        raise SharkrunError("it has no tensor token_embd.weight: use a file with a model's weights")
+    hidden, num_heads = keys.integer("embedding_length"), keys.integer("attention.head_count")
+    head_dim = keys.integer("attention.key_length", hidden // num_heads)
+    keys.one_of("attention.value_length", head_dim)
+    keys.one_of("rope.dimension_count", head_dim)
+    for key, values in _NEUTRAL.items():
+        keys.one_of(key, *values)
+    biases = " ".join(each for each in tensors if each.endswith(".bias"))
+    settings: dict[str, Any] = {
+        "model_type": _TYPES[name],
+        "vocab_size": keys.integer("vocab_size", tensors["token_embd.weight"].shape[0]),
+        "hidden_size": hidden,
+        "intermediate_size": keys.integer("feed_forward_length"),
+        "num_hidden_layers": keys.integer("block_count", high=_MAX_LAYERS),
+        "num_attention_heads": num_heads,
+        "num_key_value_heads": keys.integer("attention.head_count_kv", num_heads),
+        "head_dim": head_dim,
+        "hidden_act": "silu",
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "max_position_embeddings": keys.integer("context_length"),
+        "rope_theta": keys.number("rope.freq_base", 10_000),  # llama.cpp's default.
+        "rope_scaling": _rope_scaling(keys, slowing),
+        "tie_word_embeddings": "output.weight" not in tensors,
+    }
+    if "attn_" in biases and name != "qwen2":  # Which always has them.
+        settings["attention_bias"] = True
+    if "ffn_" in biases:
+        settings["mlp_bias"] = True
+    if name == "llama":
+        settings |= _llama_variant(keys)
+    if name == "qwen3moe":
+        settings |= _qwen_experts(keys, settings["intermediate_size"])
+    keys.refuse_unread()
+    return settings
+
+
+def _llama_variant(keys: Metadata) -> dict[str, Any]:
+    window = keys.integer("attention.sliding_window", 0, low=0) or None
+    if count := keys.integer("expert_count", 0, 0, _MAX_EXPERTS):
+        used = keys.integer("expert_used_count", high=count)
+        experts = {"num_local_experts": count, "num_experts_per_tok": used}
+        return {"model_type": "mixtral", "sliding_window": window} | experts
+    return {"model_type": "mistral", "sliding_window": window} if window else {}
+
+
+def _qwen_experts(keys: Metadata, inner: int) -> dict[str, Any]:
+    count = keys.integer("expert_count", high=_MAX_EXPERTS)
+    used = keys.integer("expert_used_count", high=count)
+    return {
+        "num_experts": count,
+        "num_experts_per_tok": used,
+        "moe_intermediate_size": keys.integer("expert_feed_forward_length", inner // used),
+        "norm_topk_prob": keys.one_of("expert_weights_norm", True, False),
+    }
+
+
+def _rope_scaling(keys: Metadata, slowing: list[float] | None) -> dict[str, Any] | None:
+    kind = keys.one_of("rope.scaling.type", "linear", "yarn", "none")
+    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 0))
+    context = keys.integer("context_length")
+    original = keys.integer("rope.scaling.original_context_length", context)
+    if slowing is not None:
+        if kind != "none" and factor not in (0, 1):
+            raise SharkrunError("it has both rope_freqs and rope.scaling.factor: convert it again")
+        return {
+            "rope_type": "longrope",
+            "short_factor": slowing,
+            "long_factor": slowing,
+            "attention_factor": 1.0,
+            "original_max_position_embeddings": context,
+        }
+    if kind != "yarn":
+        is_scaled = kind == "linear" and factor not in (0, 1)
+        return {"rope_type": "linear", "factor": factor} if is_scaled else None
+    yarn = {
+        "rope_type": kind,
+        "factor": factor or 1.0,
+        "original_max_position_embeddings": original,
+    }
+    for key, name in _YARN.items():
+        if f"rope.scaling.yarn_{key}" in keys:
+            yarn[name] = keys.number(f"rope.scaling.yarn_{key}")
+    if not keys.one_of("rope.scaling.yarn_truncate", True, False):
+        yarn["truncate"] = False
+    return yarn

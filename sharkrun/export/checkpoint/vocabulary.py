@@ -1,0 +1,144 @@
+"""Builds a tokenizer.json from a bare vocabulary, for the two kinds of byte-pair encoding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tokenizers import (
+    AddedToken,
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+)
+
+from sharkrun.errors import SharkrunError
+
+# The types of tokens, as both SentencePiece and GGUF number them.
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+_SPACE = "▁"
+_MAX_PIECE = 256  # Characters. Finding a piece's merges takes time in the square of its length.
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    tokens: Sequence[str]
+    types: Sequence[int]
+    first: int | None = None  # The token that is put before a text,
+    last: int | None = None  # and after it.
+
+    def ids(self) -> dict[str, int]:
+        ids: dict[str, int] = {}
+        for number, token in enumerate(self.tokens):
+            if ids.setdefault(token, number) != number:
+                raise SharkrunError(f"the vocabulary has {token[:40]!r} twice: it is damaged")
+        return ids
+
+
+@dataclass(frozen=True)
+class Words:
+    """How text is cut into the words that are merged apart."""
+
+    patterns: tuple[str, ...]  # Each cuts up what the one before it left.
+    is_whole_first: bool = False  # A word that is a token needs no merges to become it.
+    is_nfc: bool = False
+
+
+_END = r"\s+(?!\S)|\s+"
+_GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_END}"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_LETTERS = rf"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|{_LEAD}\p{{L}}+"
+_REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_END}"
+# llama.cpp tells cases apart only in ASCII.
+_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_TEKKEN = (
+    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_END}"
+)
+# Under the names that llama.cpp gives them.
+WORDS: Mapping[str, Words] = {
+    name: words
+    for names, words in {
+        "default": Words((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
+        "gpt-2 phi-2 mpt olmo": Words((_GPT2,)),
+        "smollm starcoder refact command-r": Words((r"\p{N}", _GPT2)),
+        "llama-bpe llama3 llama-v3 falcon3": Words((rf"{_LETTERS}|\p{{N}}{{1,3}}|{_REST}",), True),
+        "smaug-bpe dbrx": Words((rf"{_LETTERS}|\p{{N}}{{1,3}}|{_REST}",)),
+        "qwen2 deepseek-r1-qwen": Words((rf"{_LETTERS}|\p{{N}}|{_REST}",)),
+        "tekken": Words((_TEKKEN,), True),
+    }.items()
+    for name in names.split()
+}
+
+
+def byte_level(vocabulary: Vocabulary, merges: Sequence[str], words: Words) -> str:
+    """GPT-2's kind. A merge is two tokens with a space between."""
+    ids, pairs = vocabulary.ids(), []
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise SharkrunError(f"the merge {merge[:40]!r} does not fit the vocabulary")
+        pairs.append((left, right))
+    tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=words.is_whole_first))
+    if words.is_nfc:
+        tokenizer.normalizer = normalizers.NFC()
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in words.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    # A byte that has no token is dropped, but its neighbours must not merge across the gap.
+    absent = sorted(set(pre_tokenizers.ByteLevel.alphabet()) - ids.keys())
+    pattern = "".join(rf"\x{{{ord(char):x}}}" for char in absent)
+    gaps = [pre_tokenizers.Split(Regex(f"[{pattern}]"), "removed")] if absent else []
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, to_bytes, *gaps])
+    tokenizer.decoder = decoders.ByteLevel()
+    return _finish(tokenizer, vocabulary)
+
+
+def sentencepiece(vocabulary: Vocabulary, scores: Sequence[float], prefix: str) -> str:
+    """Llama 2's kind. A space goes before each run of text "always", "first" or "never"."""
+    ids = vocabulary.ids()
+    typed = [*zip(vocabulary.tokens, vocabulary.types, strict=True)]
+    pairs = [
+        (token[:cut], token[cut:])
+        for token, kind in typed
+        if kind == NORMAL and len(token) <= _MAX_PIECE
+        for cut in range(1, len(token))
+        if token[:cut] in ids and token[cut:] in ids
+    ]
+    # The best-scored join goes first. Among equals, such as runs of spaces, the leftmost does,
+    # and so keeps growing: it is the one with the longest left part.
+    pairs.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+    unknown = next((token for token, kind in typed if kind == UNKNOWN), None)
+    model = models.BPE(ids, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
+    tokenizer = Tokenizer(model)
+    if prefix == "always":
+        steps = [normalizers.Prepend(_SPACE), normalizers.Replace(" ", _SPACE)]
+        tokenizer.normalizer = normalizers.Sequence(steps)
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, prefix, split=False)
+    strip = [] if prefix == "never" else [decoders.Strip(" ", 1, 0)]
+    tokenizer.decoder = decoders.Sequence(
+        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return _finish(tokenizer, vocabulary)
+
+
+def _finish(tokenizer: Tokenizer, vocabulary: Vocabulary) -> str:
+    tokenizer.add_tokens(
+        [
+            AddedToken(token, normalized=False, special=kind != USER_DEFINED)
+            for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
+            if kind in (UNKNOWN, CONTROL, USER_DEFINED)
+        ]
+    )
+    parts = {"first": vocabulary.first, "$A": 0, "last": vocabulary.last}
+    present = {name: number for name, number in parts.items() if number is not None}
+    special = [
+        {"id": name, "ids": [number], "tokens": [vocabulary.tokens[number]]}
+        for name, number in present.items()
+        if name != "$A"
+    ]
+    if special:
+        tokenizer.post_processor = processors.TemplateProcessing([*present], None, special)
+    return tokenizer.to_str()
