@@ -8,6 +8,7 @@ from sharkrun.requests import Choice, Delta, Request, Result, Sampling, Score, U
 if TYPE_CHECKING:
     from sharkrun.engine import Engine
 
+__version__ = "0.1.0"
 __all__ = [
     "Choice",
     "Delta",

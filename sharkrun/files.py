@@ -5,6 +5,7 @@ import io
 import json
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import platformdirs
 from sharkrun.errors import SharkrunError
 
 MAX_CHARACTERS = 16 << 20  # In a line, or in a settings file.
+BLANK = " \t\n\x1a"  # The last is how some Windows tools end a file.
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
@@ -29,9 +31,9 @@ def lines(stream: io.BufferedReader, name: str) -> Iterator[str]:
         encoding = "utf-16-le" if head[0] else "utf-16-be"
     text = io.TextIOWrapper(stream, encoding, errors="surrogateescape")
     try:
-        while line := text.readline(MAX_CHARACTERS + 1):
+        for number, line in enumerate(iter(partial(text.readline, MAX_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_CHARACTERS:
-                raise SharkrunError(f"{name} has a line of over {MAX_CHARACTERS} characters")
+                raise SharkrunError(f"{name}, line {number}: over {MAX_CHARACTERS} characters long")
             yield line.removeprefix("\ufeff")  # Files joined with `cat` have marks inside.
     except UnicodeError as error:
         raise SharkrunError(f"{name} is not valid {encoding} text: save it as UTF-8") from error
@@ -60,12 +62,12 @@ def open_binary(path: Path) -> io.BufferedReader:
 def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
     text = io.StringIO()
     with open_binary(path) as stream:
-        for line in lines(stream, str(path)):
+        for number, line in enumerate(lines(stream, str(path)), start=1):
+            if not is_unicode(line):
+                raise SharkrunError(f"{path} is not valid UTF-8 at line {number}: save it as UTF-8")
             text.write(line)
             if text.tell() > limit:
                 raise SharkrunError(f"{path} is longer than the limit of {limit} characters")
-    if not is_unicode(text.getvalue()):
-        raise SharkrunError(f"{path} is not valid UTF-8 text")
     return text.getvalue()
 
 
@@ -74,6 +76,12 @@ def parse_object(text: str, name: str) -> dict[str, Any]:
         value = json.loads(text)
     except RecursionError:
         raise SharkrunError(f"{name} is nested too deeply") from None
+    except json.JSONDecodeError as error:
+        if not text.strip():
+            raise SharkrunError(f"{name} is not valid JSON: it is empty") from error
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        problem = f"{error.msg.removesuffix(' at')} at {line}column {error.colno}"
+        raise SharkrunError(f"{name} is not valid JSON: {problem}") from error
     except ValueError as error:
         raise SharkrunError(f"{name} is not valid JSON: {error}") from error
     if not isinstance(value, dict):

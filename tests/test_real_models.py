@@ -161,7 +161,7 @@ def test_every_policy_preemption_and_tier_gives_the_same_bits(tmp_path):
 def test_perplexity_at_f32_is_that_of_transformers(tmp_path):
     # AutoTokenizer would drop the step of this tokenizer.json that splits digits off.
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(SMOL)
-    text = tokenizer.decode(prompts(SMOL, [900])[0]).replace("\r", "")
+    text = tokenizer.decode(prompts(SMOL, [900])[0]).replace("\r", "").rstrip()
     (tmp_path / "text").write_text(text)
     vmfb = exported(SMOL, weights="f32", kv="f32")
     done = sharkrun("perplexity", tmp_path / "text", "--vmfb", vmfb, "--context", 400, "--json")

@@ -18,13 +18,19 @@ from sharkrun.runtime.bundle import WEIGHTS, Bundle
 from sharkrun.runtime.manifest import Manifest, Work
 
 _MIB = 1 << 20
+_EXAMPLES = """\
+sharkrun bench --vmfb model.vmfb
+sharkrun bench --vmfb model.vmfb --threads 4 --profile --json
+"""
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = flags.Parser("sharkrun bench", "Times a bundle, against the limits of its device.")
-    parser.add_argument("--rounds", type=int, default=3, metavar="N", help="default: 3")
-    parser.add_argument("--profile", action="store_true", help="time each kernel too, on a CPU")
-    parser.add_argument("--json", action="store_true")
+    about = "Times a bundle, against the limits of its device."
+    parser = flags.Parser("sharkrun bench", flags.MODEL_USAGE, about, _EXAMPLES)
+    add = parser.add_argument_group("benchmark").add_argument
+    add("--rounds", type=int, default=3, metavar="N", help="timings of each job (default: 3)")
+    add("--profile", action="store_true", help="time each kernel too, on a CPU")
+    add("--json", action="store_true", help="print the results as one JSON object")
     parser.add_engine_flags()
     parsed = parser.parse_args(arguments)
     require_integer("--rounds", parsed.rounds, 1, 1000)

@@ -15,11 +15,18 @@ from sharkrun.requests import Sampling
 
 Messages = list[dict[str, str]]
 
+_EXAMPLES = """\
+sharkrun chat --model HuggingFaceTB/SmolLM2-135M-Instruct
+sharkrun chat --vmfb model.vmfb --system "Answer in one sentence." --temperature 0.7
+"""
+
 
 def run(arguments: Sequence[str]) -> int:
-    parser = flags.Parser("sharkrun chat", "A conversation in the terminal.")
-    parser.add_argument("--system", metavar="TEXT", help="a system message, which is always kept")
-    parser.add_argument("--stats", action="store_true", help="token counts after each answer")
+    about = "A conversation in the terminal. /clear starts again, and Ctrl-D leaves."
+    parser = flags.Parser("sharkrun chat", flags.MODEL_USAGE, about, _EXAMPLES)
+    add = parser.add_argument_group("conversation").add_argument
+    add("--system", metavar="TEXT", help="a system message, which is always kept")
+    add("--stats", action="store_true", help="token counts after each answer")
     parser.add_sampling_flags()
     parser.add_engine_flags()
     parsed = parser.parse_args(arguments)

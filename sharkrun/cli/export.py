@@ -13,13 +13,22 @@ from sharkrun.errors import SharkrunError
 from sharkrun.export.target_names import explain_auto
 from sharkrun.runtime.bundle import TOKENIZER, VMFB
 
+_EXAMPLES = """\
+sharkrun export HuggingFaceTB/SmolLM2-135M-Instruct --weights q8 -o model.vmfb
+sharkrun export model.gguf --target cuda:sm_90 -o h100.vmfb
+sharkrun export --recipe recipe.toml
+sharkrun export old.vmfb --target cpu
+"""
+
 
 def run(arguments: Sequence[str]) -> int:
-    parser = flags.Parser("sharkrun export", "Compiles a model into a bundle.")
-    parser.add_argument("model", nargs="?", help="a Hugging Face id, a folder, or an older bundle")
-    parser.add_argument(
-        "-o", "--output", type=Path, metavar="FILE", help="default: model.vmfb, or the older bundle"
-    )
+    usage, about = "MODEL [-o FILE] [options]", "Compiles a model into a bundle."
+    parser = flags.Parser("sharkrun export", usage, about, _EXAMPLES)
+    add = parser.add_argument_group("input and output").add_argument
+    text = "a Hugging Face id, a folder, a .gguf file, or an older bundle to rebuild"
+    add("model", nargs="?", metavar="MODEL", help=text)
+    text = "default: model.vmfb, or the older bundle"
+    add("-o", "--output", type=Path, metavar="FILE", help=text)
     parser.add_export_flags()
     parsed = parser.parse_args(arguments)
     options = flags.export_options(parsed)
@@ -40,7 +49,10 @@ def run(arguments: Sequence[str]) -> int:
 
             manifest = export(options, vmfb, report)
     except ModuleNotFoundError as error:
-        raise SharkrunError(f"export needs {error.name}: install the `export` extra") from error
+        raise SharkrunError(
+            f"export needs {error.name}: install the `export` extra (in a clone, "
+            "`pip install '.[export]'`), or export elsewhere and use --vmfb"
+        ) from error
     size = sum(file.size for file in manifest.files.values())
     seconds = time.monotonic() - start
     what = f"{manifest.weights}, {manifest.target}, {size / 2**20:.1f} MiB"

@@ -1,6 +1,7 @@
 """The groups of flags that commands share."""
 
 import argparse
+import textwrap
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NoReturn
@@ -17,12 +18,15 @@ from sharkrun.runtime.options import EngineOptions
 
 Flags = dict[str, tuple[Any, str, str]]  # A keyword's name: its type, placeholder and help.
 
+MODEL_USAGE = "(--vmfb FILE | --model MODEL) [options]"
+
 _EXPORT: Flags = {
     "target": (str, "T", "auto (default), cpu[:NAME], cuda[:ARCH], hip[:ARCH], vulkan or metal"),
     "weights": (str, "|".join(WEIGHTS), "default: native, the checkpoint's own precision"),
     "kv": (str, "|".join(KV), "precision of the KV cache (default: f16)"),
     "page_size": (int, "N", "tokens in a page of the cache (default: 16)"),
     "max_context": (int, "N", "longest sequence (default: the model's)"),
+    "revision": (str, "REF", "a branch, tag or commit on the hub (default: main)"),
     "recipe": (Path, "FILE", "a TOML file of these settings, which flags override"),
 }
 _ENGINE: Flags = {
@@ -58,11 +62,12 @@ _SAMPLING: Flags = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str, epilog: str = "") -> None:
+    def __init__(self, prog: str, usage: str, description: str, examples: str) -> None:
         super().__init__(
             prog,
+            usage=f"{prog} {usage}",
             description=description,
-            epilog=epilog,
+            epilog="examples:\n" + textwrap.indent(examples, "  "),
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # An abbreviation would break when a flag is added.
         )
@@ -82,9 +87,12 @@ class Parser(argparse.ArgumentParser):
 
     def add_bundle_flags(self) -> None:
         which = self.add_argument_group("model").add_mutually_exclusive_group()
-        which.add_argument("--vmfb", type=Path, metavar="FILE", help="a bundle")
-        which.add_argument("--model", help="a Hugging Face id or a folder, exported on first use")
-        self.add_export_flags()
+        which.add_argument(
+            "--vmfb", type=Path, metavar="FILE", help="a bundle from `sharkrun export`"
+        )
+        text = "a Hugging Face id, a folder or a .gguf file, exported on first use"
+        which.add_argument("--model", help=text)
+        self.add_group("export, with --model", _EXPORT)
 
     def add_engine_flags(self) -> None:
         self.add_bundle_flags()

@@ -4,31 +4,45 @@ import argparse
 import itertools
 import json
 import queue
+import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 
+import sharkrun
 from sharkrun.cli import flags
-from sharkrun.cli.prompts import Entry, open_prompts, read_prompts
-from sharkrun.cli.terminal import complain, say, write
+from sharkrun.cli.progress import Bar
+from sharkrun.cli.prompts import Entry, count_prompts, open_prompts, read_prompts
+from sharkrun.cli.terminal import can_redraw, complain, say, write
 from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
 from sharkrun.requests import Request
+from sharkrun.runtime.bundle import IREE_VERSION
 from sharkrun.stream import Stream
 
-_LOOKAHEAD = 1024  # Requests started but not yet written. It bounds memory on a long file.
-_EPILOG = """\
-other commands, each with its own --help:
-  sharkrun export MODEL -o model.vmfb    compile a model into a bundle
-  sharkrun inspect --vmfb model.vmfb     describe a bundle
-  sharkrun chat --vmfb model.vmfb        talk to it
-  sharkrun serve --vmfb model.vmfb       serve it through OpenAI's API
-  sharkrun bench --vmfb ...              time a bundle
-  sharkrun perplexity FILE --vmfb ...    score a text
+_Started = tuple[str, Stream | SharkrunError]
 
-example:
-  sharkrun --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
+_LOOKAHEAD = 1024  # Requests started but not yet written. It bounds memory on a long file.
+_USAGE = """(--vmfb FILE | --model MODEL) (--prompt TEXT | --prompts FILE) [options]
+       sharkrun COMMAND ..."""
+_ABOUT = """\
+Generates text from a compiled model.
+
+other commands, each with its own --help:
+  export        compile a model into a bundle
+  chat          talk to a model
+  serve         serve it through OpenAI's API
+  perplexity    score a text
+  bench         time a bundle
+  inspect       describe a bundle
+  cache         list and remove the bundles that --model made
+"""
+_EXAMPLES = """\
+sharkrun --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
+sharkrun --model model.gguf --prompt "Name three sharks." --temperature 0.7 --seed 1
+sharkrun --vmfb model.vmfb --prompts requests.jsonl --json > results.jsonl
 """
 
 
@@ -43,26 +57,19 @@ def run(arguments: Sequence[str]) -> int:
         more = read_prompts(open_prompts(name), name, sampling, parsed.raw)
         entries = itertools.chain(entries, more)
 
-    status = 0
     with flags.load_engine(parsed) as engine:
         start = time.perf_counter()
-        for where, started in _start_ahead(engine, entries):
-            try:
-                if isinstance(started, SharkrunError):
-                    raise started
-                (_write_json if parsed.json else _write_text)(started)
-            except SharkrunError as error:
-                status = 1
-                complain(f"{where}: {error}")
-                if parsed.json:
-                    write(json.dumps({"error": f"{where}: {error}"}) + "\n")
+        with _bar(parsed) or nullcontext() as bar:
+            status = _write_all(_start_ahead(engine, entries), parsed.json, bar)
         if parsed.stats:
             say(json.dumps(engine.stats() | {"seconds": round(time.perf_counter() - start, 4)}))
     return status
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = flags.Parser("sharkrun", "Generates text from a compiled model.", _EPILOG)
+    parser = flags.Parser("sharkrun", _USAGE, _ABOUT, _EXAMPLES)
+    version = f"sharkrun {sharkrun.__version__} (IREE {IREE_VERSION})"
+    parser.add_argument("--version", action="version", version=version)
     add = parser.add_argument_group("input and output").add_argument
     add("--prompt", action="append", default=[], metavar="TEXT", help="may be repeated")
     add(
@@ -75,6 +82,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--raw", action="store_true", help="do not apply the chat template")
     add("--json", action="store_true", help="one line for each request, in input order")
     add("--stats", action="store_true", help="counts, as the last line of standard error")
+    add("--no-progress", action="store_true", help="show no bar while --prompts runs")
     parser.add_sampling_flags()
     parser.add_engine_flags()
     parsed = parser.parse_args(arguments)
@@ -85,12 +93,21 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parsed
 
 
-def _start_ahead(
-    engine: Engine, entries: Iterable[Entry]
-) -> Iterator[tuple[str, Stream | SharkrunError]]:
+def _bar(parsed: argparse.Namespace) -> Bar | None:
+    is_typed = "-" in parsed.prompts and sys.stdin.isatty()
+    if not parsed.prompts or parsed.no_progress or is_typed or not can_redraw():
+        return None
+    total = len(parsed.prompt)
+    for name in parsed.prompts:
+        if (count := count_prompts(name)) is None:
+            return Bar("prompts", None)
+        total += count
+    return Bar("prompts", total) if total > 1 else None
+
+
+def _start_ahead(engine: Engine, entries: Iterable[Entry]) -> Iterator[_Started]:
     """Reads on a thread of its own, so that answers are written while input is still to come."""
-    started: queue.Queue[tuple[str, Stream | SharkrunError] | Exception | None]
-    started = queue.Queue(_LOOKAHEAD)
+    started: queue.Queue[_Started | Exception | None] = queue.Queue(_LOOKAHEAD)
 
     def read() -> None:
         try:
@@ -108,6 +125,27 @@ def _start_ahead(
         if isinstance(item, Exception):
             raise item
         yield item
+
+
+def _write_all(requests: Iterable[_Started], as_json: bool, bar: Bar | None) -> int:
+    status = 0
+    for count, (where, started) in enumerate(requests, start=1):
+        if bar and isinstance(started, Stream):
+            with suppress(SharkrunError):  # It is raised again below.
+                started.result()  # The bar stays up until there are whole lines to write.
+        with bar.hidden() if bar else nullcontext():
+            try:
+                if isinstance(started, SharkrunError):
+                    raise started
+                (_write_json if as_json else _write_text)(started)
+            except SharkrunError as error:
+                status = 1
+                complain(f"{where}: {error}")
+                if as_json:
+                    write(json.dumps({"error": f"{where}: {error}"}) + "\n")
+        if bar:
+            bar.reach(count)
+    return status
 
 
 def _write_json(stream: Stream) -> None:

@@ -9,12 +9,18 @@ from sharkrun.errors import SharkrunError
 from sharkrun.runtime.bundle import SUFFIXES, TEMPLATE, Bundle, sibling
 from sharkrun.runtime.pool import page_bytes
 
+_EXAMPLES = """\
+sharkrun inspect model.vmfb --verify
+sharkrun inspect --model HuggingFaceTB/SmolLM2-135M-Instruct --json
+"""
+
 
 def run(arguments: Sequence[str]) -> int:
-    parser = flags.Parser("sharkrun inspect", "Describes a bundle.")
-    parser.add_argument("bundle", nargs="?", type=Path, help="the same as --vmfb")
-    parser.add_argument("--verify", action="store_true", help="check every file's hash")
-    parser.add_argument("--json", action="store_true", help="print the manifest")
+    parser = flags.Parser("sharkrun inspect", flags.MODEL_USAGE, "Describes a bundle.", _EXAMPLES)
+    add = parser.add_argument_group("input and output").add_argument
+    add("bundle", nargs="?", type=Path, metavar="FILE", help="the same as --vmfb")
+    add("--verify", action="store_true", help="check every file's hash")
+    add("--json", action="store_true", help="print the manifest")
     parser.add_bundle_flags()
     parsed = parser.parse_args(arguments)
     parsed.vmfb = parsed.vmfb or parsed.bundle

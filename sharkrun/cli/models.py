@@ -1,21 +1,21 @@
-"""The bundles that `--model` keeps in the user's cache folder."""
+"""From `--model` to a bundle in the user's cache folder."""
 
 import fcntl
 import hashlib
 import json
-import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import sharkrun.export
+from sharkrun.cli import store
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.target_names import explain_auto, parse_target
-from sharkrun.files import cache_folder
 from sharkrun.runtime.bundle import MANIFEST, VMFB, Bundle, sibling
 
 
@@ -26,8 +26,10 @@ def cached_bundle(options: ExportOptions) -> Path:
     is_auto = options.target == "auto"
     if options.target:
         options = replace(options, target=str(parse_target(options.target)))
-    name = re.sub(r"[^\w.-]", "_", Path(model).resolve().name)[:60]
-    vmfb = cache_folder() / "bundles" / f"{name}-{_fingerprint(options)}{VMFB}"
+    name = store.name_for(model, _fingerprint(options))
+    vmfb, held = store.vmfb_of(name), []
+    with suppress(OSError):  # A cache that is read-only still serves what it has.
+        held.append(store.hold(name))  # Never closed: a server's worker may load it again later.
     if _is_usable(vmfb):
         return vmfb
     vmfb.parent.mkdir(parents=True, exist_ok=True)
@@ -40,7 +42,7 @@ def cached_bundle(options: ExportOptions) -> Path:
         if not _is_usable(vmfb):
             if is_auto:
                 say(explain_auto())
-            _export(options, vmfb)
+            _export(options, vmfb, held)
     return vmfb
 
 
@@ -48,14 +50,15 @@ def _fingerprint(options: ExportOptions) -> str:
     """Changes with the options, with a local model's files, and with the code of export."""
     model, given = Path(str(options.model)), options.given()
     if model.exists():
-        files = sorted(model.iterdir()) if model.is_dir() else [sibling(model, MANIFEST)]
+        file = sibling(model, MANIFEST) if model.suffix == VMFB else model
+        files = sorted(model.iterdir()) if model.is_dir() else [file]
         stats = {path.name: path.stat() for path in files if path.is_file()}
         given["model"] = str(model.resolve())
         given["files"] = {name: (stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
     digest = hashlib.sha256(json.dumps(given).encode())
     for path in sorted(Path(sharkrun.export.__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
-    return digest.hexdigest()[:16]
+    return digest.hexdigest()
 
 
 def _is_usable(vmfb: Path) -> bool:
@@ -68,14 +71,16 @@ def _is_usable(vmfb: Path) -> bool:
     return True
 
 
-def _export(options: ExportOptions, vmfb: Path) -> None:
+def _export(options: ExportOptions, vmfb: Path, held: list[int]) -> None:
     given = options.given()
     model = given.pop("model")
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
     command = [sys.executable, "-P", "-m", "sharkrun.export", f"-o{vmfb}", *flags, "--", model]
     # The child inherits a deaf ear for Ctrl-C, and is ended from here.
     handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr) as child:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=sys.stderr, pass_fds=held
+    ) as child:
         try:
             signal.signal(signal.SIGINT, handler)
             status = child.wait()

@@ -26,14 +26,15 @@ _SERVER: flags.Flags = {
     "send_timeout": (float, "S", "drop a client that reads nothing for this long (default: 60)"),
     "drain_timeout": (float, "S", "how long open requests get after SIGTERM (default: 60)"),
 }
-_EPILOG = """\
-example:
-  sharkrun serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+_EXAMPLES = """\
+sharkrun serve --model HuggingFaceTB/SmolLM2-135M-Instruct
+SHARKRUN_API_KEY=secret sharkrun serve --vmfb model.vmfb --host 0.0.0.0 --port 8080
 """
 
 
 def run(arguments: Sequence[str]) -> int:
-    parser = flags.Parser("sharkrun serve", "Serves a model through OpenAI's HTTP API.", _EPILOG)
+    about = "Serves a model through OpenAI's HTTP API."
+    parser = flags.Parser("sharkrun serve", flags.MODEL_USAGE, about, _EXAMPLES)
     add = parser.add_group("server", _SERVER).add_argument
     text = "let web pages from here use the server; may be repeated"
     add("--allow-origin", action="append", metavar="URL", help=text)

@@ -1,6 +1,8 @@
 """Writing other people's text where a terminal might obey it."""
 
+import os
 import re
+import stat
 import sys
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -9,6 +11,17 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 def inert(text: str) -> str:
     """Spells control characters out, apart from tab and newline."""
     return _CONTROLS.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def can_redraw() -> bool:
+    """Whether standard error is a terminal on which a line can be erased."""
+    return sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+
+def is_piped() -> bool:
+    """Whether another program reads standard output."""
+    mode = os.fstat(sys.stdout.fileno()).st_mode
+    return stat.S_ISFIFO(mode) or stat.S_ISSOCK(mode)
 
 
 def write(text: str) -> None:

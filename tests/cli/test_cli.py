@@ -1,17 +1,22 @@
 """The installed command, in a process of its own."""
 
+import argparse
 import itertools
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 from collections import Counter
+from importlib import import_module
 
 import pytest
 
 from sharkrun import Engine, Sampling
+from sharkrun.cli.flags import Parser
+from sharkrun.cli.main import COMMANDS
 from sharkrun.cli.terminal import inert
 from tests.support import command, copy_bundle, sharkrun, tiny_bundle, tiny_checkpoint
 
@@ -149,7 +154,8 @@ def test_model_exports_once_and_running_imports_neither_torch_nor_the_compiler(t
         import sys
         from sharkrun.cli.main import main
         assert main(sys.argv[1:]) == 0
-        assert not {"torch", "iree.compiler", "iree.turbine", "transformers"} & set(sys.modules)
+        slow = {"torch", "iree.compiler", "iree.turbine", "transformers", "rich"}
+        assert not slow & set(sys.modules)
     """
 
     def run():
@@ -163,6 +169,11 @@ def test_model_exports_once_and_running_imports_neither_torch_nor_the_compiler(t
     assert first.stdout == second.stdout == generate("--prompt=a", "--json").stdout
     (folder / "chat_template.jinja").write_text("changed")
     assert records(run())[0]["usage"]["prompt_tokens"] == len("changed")
+    environment = os.environ | {"SHARKRUN_CACHE": str(tmp_path / "cache")}
+    listed = records(sharkrun("cache", "--json", env=environment))
+    assert [each["model"] for each in listed] == ["tiny", "tiny"]
+    assert sharkrun("cache", "remove", "tiny", env=environment).returncode == 0
+    assert [path.name for path in (tmp_path / "cache" / "bundles").iterdir()] == [".lock"]
 
 
 def test_inspect_describes_and_verifies(tmp_path):
@@ -220,6 +231,28 @@ def test_a_trace_has_requests_chunks_preemptions_and_pages(tmp_path):
     assert counts["b", "chunk"] == counts["e", "chunk"] > 2
     assert counts["b", "request 1"] == counts["e", "request 1"] == 1
     assert "private" not in path.read_text()
+
+
+@pytest.mark.parametrize("name", ["generate", *COMMANDS])
+def test_every_example_in_the_help_is_a_valid_command(name, capsys, monkeypatch):
+    with pytest.raises(SystemExit):
+        import_module(f"sharkrun.cli.{name}").run(["--help"])
+    examples = capsys.readouterr().out.partition("\nexamples:\n")[2].splitlines()
+    assert len(examples) >= 2
+    parse = argparse.ArgumentParser.parse_args
+    if name == "cache":
+        parse = argparse.ArgumentParser.parse_intermixed_args
+
+    def parse_and_stop(parser, arguments):
+        parse(parser, arguments)
+        raise SystemExit("parsed")
+
+    monkeypatch.setattr(Parser, parse.__name__, parse_and_stop)
+    for example in examples:
+        words = shlex.split(example.partition("sharkrun ")[2].partition(" > ")[0])
+        assert name == "generate" or words.pop(0) == name
+        with pytest.raises(SystemExit, match="parsed"):
+            import_module(f"sharkrun.cli.{name}").run(words)
 
 
 def test_control_characters_cannot_reach_a_terminal():

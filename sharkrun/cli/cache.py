@@ -1,0 +1,92 @@
+"""`sharkrun cache`"""
+
+import json
+import time
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from sharkrun.cli import flags, store
+from sharkrun.cli.store import Stored
+from sharkrun.cli.terminal import complain, say, write
+from sharkrun.errors import SharkrunError, require_known
+
+_EXAMPLES = """\
+sharkrun cache
+sharkrun cache remove HuggingFaceTB/SmolLM2-135M-Instruct
+sharkrun cache remove --all
+"""
+
+
+def run(arguments: Sequence[str]) -> int:
+    usage = "[list] [--json]\n       sharkrun cache remove (NAME ... | --all)"
+    about = "Lists and removes the bundles that --model made."
+    parser = flags.Parser("sharkrun cache", usage, about, _EXAMPLES)
+    add = parser.add_argument_group("cache").add_argument
+    add("action", nargs="?", choices=("list", "remove"), default="list", help="default: list")
+    add("names", nargs="*", metavar="NAME", help="a bundle as listed, or a model for all of its")
+    add("--all", action="store_true", help="remove every bundle that is not in use")
+    add("--json", action="store_true", help="list one JSON object a line")
+    parsed = parser.parse_intermixed_args(arguments)
+    if parsed.action == "list":
+        if parsed.names or parsed.all:
+            parser.error("a name or --all goes with `remove`")
+        (_write_json if parsed.json else _write_table)(store.stored())
+        return 0
+    if bool(parsed.names) == parsed.all:
+        parser.error("`remove` takes either names or --all")
+    return _remove(store.stored() if parsed.all else _named(parsed.names))
+
+
+def _write_json(bundles: list[Stored]) -> None:
+    for each in bundles:
+        when = datetime.fromtimestamp(each.last_used, UTC).isoformat(timespec="seconds")
+        path = str(store.vmfb_of(each.name))
+        write(json.dumps(vars(each) | {"last_used": when, "path": path}) + "\n")
+
+
+def _write_table(bundles: list[Stored]) -> None:
+    rows = [("NAME", "MODEL", "OPTIONS", "SIZE", "LAST USED")]
+    for each in bundles:
+        options = ",".join(f"{key}={value}" for key, value in each.options.items())
+        used = "in use" if each.in_use else _age(time.time() - each.last_used)
+        rows.append((each.name, each.model or "(unfinished)", options, _size(each.size), used))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows if bundles else ():
+        write("  ".join(map(str.ljust, row, widths)).rstrip() + "\n")
+    total = _size(sum(each.size for each in bundles))
+    say(f"{total if bundles else 'No bundles'} in {store.folder()}")
+
+
+def _named(names: list[str]) -> list[Stored]:
+    """If one name is unknown, nothing is removed."""
+    known: dict[str, list[Stored]] = {}
+    for each in store.stored():
+        for name in (each.name, each.name.rpartition("-")[0], each.model or each.name):
+            known.setdefault(name, []).append(each)
+    if not known:
+        raise SharkrunError(f"there are no bundles to remove in {store.folder()}")
+    require_known("bundle", names, known)
+    return list({each.name: each for name in names for each in known[name]}.values())
+
+
+def _remove(bundles: list[Stored]) -> int:
+    status = 0
+    for each in bundles:
+        if store.remove(each.name):
+            say(f"Removed {each.name} ({_size(each.size)})")
+        else:
+            complain(f"{each.name} is being exported or run: remove it once that has ended")
+            status = 1
+    store.remove_stray_marks()
+    return status
+
+
+def _size(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+def _age(seconds: float) -> str:
+    for unit, length in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        if (count := int(seconds // length)) > 0:
+            return f"{count} {unit}{'s' * (count > 1)} ago"
+    return "just now"
