@@ -32,7 +32,7 @@ class Files:
         return name in self._remote or (self.folder / name).is_file()
 
     def ending(self, suffix: str) -> list[str]:
-        local = {path.name for path in self.folder.iterdir()}
+        local = {path.name for path in self.folder.glob("*")}
         return sorted(name for name in self._remote | local if name.endswith(suffix))
 
     def fetch(self, *names: str) -> list[Path]:

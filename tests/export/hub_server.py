@@ -1,0 +1,74 @@
+"""As much of the Hugging Face hub as its client needs to download, on loopback."""
+
+import hashlib
+import json
+import re
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+MODEL = "someone/tiny"
+
+
+def sha(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.commits, self.branches, self.downloaded, self.token = {}, {}, [], None
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+
+    def publish(self, folder, branch="main"):
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        commit = self.branches[branch] = sha(f"commit {len(self.commits)}".encode())
+        self.commits[commit] = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        return commit
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, unquote(urlsplit(self.path).path)
+        route = re.fullmatch(rf"(?:/api/models)?/{MODEL}(?:/(\w+)/([^/]+)/?(.*))?", path)
+        if not route:
+            return self.refuse(401, "RepoNotFound")
+        action, revision, name = route.groups()
+        commit = hub.branches.get(revision or "main", revision)
+        if commit not in hub.commits:
+            return self.refuse(404, "RevisionNotFound")
+        files = hub.commits[commit]
+        if action == "tree":
+            tree = [
+                {"type": "file", "path": each, "size": len(data), "oid": sha(data)}
+                for each, data in files.items()
+            ]
+            return self.answer(200, json.dumps(tree).encode(), {})
+        if action != "resolve":
+            return self.answer(200, json.dumps({"id": MODEL, "sha": commit}).encode(), {})
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            return self.refuse(401, "GatedRepo")
+        if name not in files:
+            return self.refuse(404, "EntryNotFound")
+        hub.downloaded += [name] * (self.command == "GET")
+        self.answer(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{sha(files[name])}"'})
+
+    do_HEAD = do_GET
+
+    def refuse(self, status, code):
+        self.answer(status, b"", {"X-Error-Code": code})
+
+    def answer(self, status, body, headers):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(body)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body * (self.command == "GET"))
+
+    def log_message(self, *arguments):
+        pass
