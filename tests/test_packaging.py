@@ -93,8 +93,9 @@ def test_a_run_only_install_has_all_that_running_imports(run_only):
             r"(?m)^ *(?:from|import) ([\w.]+)(?: import .*| as \w+)?$", path.read_text()
         )
     }
-    assert {"rich", "llguidance", "uvicorn"} <= imports
-    run(run_only / "python", "-c", f"import {', '.join(imports - {'sharkrun.export.pipeline'})}")
+    assert {"tqdm", "llguidance", "uvicorn"} <= imports
+    imports -= {"sharkrun.export.pipeline", "rich.console", "rich.progress"}  # For `export` alone.
+    run(run_only / "python", "-c", f"import {', '.join(imports)}")
 
 
 def test_a_run_only_install_serves_the_page(run_only):
@@ -135,7 +136,7 @@ def test_the_wheel_exports(wheel, run_only, wanted, tmp_path):
 def test_a_full_install_exports_and_generates(source, wheel, wanted, tmp_path):
     """From git, it is the last commit that is installed."""
     programs = new_environment()
-    url = f"git+{ROOT.as_uri()}" if source == "git" else wheel.as_uri()
+    url = f"git+file://localhost{ROOT}" if source == "git" else wheel.as_uri()
     install(programs, "torch==2.13.0")
     install(programs, f"sharkrun[export] @ {url}")
     flags = "--model", tiny_checkpoint()[0], *EXPORT, *GENERATE

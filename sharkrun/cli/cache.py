@@ -23,7 +23,7 @@ def run(arguments: Sequence[str]) -> int:
     parser = flags.Parser("sharkrun cache", usage, about, _EXAMPLES)
     add = parser.add_argument_group("cache").add_argument
     add("action", nargs="?", choices=("list", "remove"), default="list", help="default: list")
-    add("names", nargs="*", metavar="NAME", help="a bundle as listed, or a model for all of its")
+    add("names", nargs="*", metavar="NAME", help="a listed bundle, or a model for all its bundles")
     add("--all", action="store_true", help="remove every bundle that is not in use")
     add("--json", action="store_true", help="list one JSON object a line")
     parsed = parser.parse_intermixed_args(arguments)

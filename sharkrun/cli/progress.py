@@ -1,35 +1,38 @@
 """A progress bar on standard error that keeps out of the way of results."""
 
+import os
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from sharkrun.cli import terminal
 
 _REDRAW_SECONDS = 0.2
+_WIDTH = 80
 _ERASE_LINE = "\r\x1b[K"
 
 
 class Bar:
     """Stands on the terminal's last line inside a `with` block, and leaves no trace.
 
-    rich lays the line out, but does not place it: its live display would have to carry the
-    results too, and would reflow them.
+    tqdm lays the line out, but does not place it: it would draw the bar anew for every result.
+    It is not rich, which would take a run-only install past 250 MB.
     """
 
     def __init__(self, unit: str, total: int | None) -> None:
-        from rich import progress  # Only here: it is slow to import.
-        from rich.console import Console
+        from tqdm import tqdm  # Only here: it is slow to import.
 
-        count = "{task.completed:,}" + ("" if total is None else "/{task.total:,}")
-        columns: list[str | progress.ProgressColumn]
-        columns = [f"{count} {unit}", progress.BarColumn(), progress.TimeElapsedColumn()]
+        form = "{n:,}{unit}, {elapsed}"
         if total is not None:
-            columns += [progress.TaskProgressColumn(), progress.TimeRemainingColumn(), "left"]
-        self._console = Console(stderr=True)
-        self._progress = progress.Progress(*columns, console=self._console)
-        self._task = self._progress.add_task(unit, total=total)
+            form = "{n:,}/{total:,}{unit} |{bar}| {percentage:3.0f}%, {elapsed}, {remaining} left"
+        is_ascii = sys.stderr.encoding.lower() != "utf-8"
+        self._lay_out = partial(
+            tqdm.format_meter, total=total, unit=f" {unit}", bar_format=form, ascii=is_ascii
+        )
+        self._count, self._start = 0, time.monotonic()
         self._line, self._is_shown = "", False
         # The next program in a pipeline may print what it reads, so give it until the next redraw.
         self._returns_at_once = not terminal.is_piped()
@@ -48,7 +51,7 @@ class Bar:
         self._erase()
 
     def reach(self, count: int) -> None:
-        self._progress.update(self._task, completed=count)
+        self._count = count
 
     @contextmanager
     def hidden(self) -> Iterator[None]:
@@ -66,10 +69,10 @@ class Bar:
                 self._show()
 
     def _render(self) -> None:
-        with self._console.capture() as captured:
-            # A line that reached the margin might wrap, and only its end would be erased.
-            self._console.print(self._progress, width=self._console.width - 1)
-        self._line = captured.get().partition("\n")[0]
+        # A line that reached the margin might wrap, and only its end would be erased.
+        width = min(os.get_terminal_size(sys.stderr.fileno()).columns or _WIDTH, _WIDTH) - 1
+        elapsed = time.monotonic() - self._start
+        self._line = self._lay_out(self._count, elapsed=elapsed, ncols=width)
 
     def _show(self) -> None:
         self._is_shown = True

@@ -154,7 +154,7 @@ def test_model_exports_once_and_running_imports_neither_torch_nor_the_compiler(t
         import sys
         from sharkrun.cli.main import main
         assert main(sys.argv[1:]) == 0
-        slow = {"torch", "iree.compiler", "iree.turbine", "transformers", "rich"}
+        slow = {"torch", "iree.compiler", "iree.turbine", "transformers", "tqdm"}
         assert not slow & set(sys.modules)
     """
 

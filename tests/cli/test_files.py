@@ -92,7 +92,7 @@ def test_a_finished_request_leaves_nothing_in_memory(tmp_path):
 def on_terminal(*arguments, stdout=None):
     """What was sent to a terminal, and the lines that it is left showing."""
     ours, theirs = pty.openpty()
-    environment, sent = os.environ | {"TERM": "xterm", "COLUMNS": "80"}, b""
+    environment, sent = os.environ | {"TERM": "xterm"}, b""
     streams = {"stdin": subprocess.DEVNULL, "stdout": stdout or theirs, "stderr": theirs}
     with subprocess.Popen(command(*arguments), env=environment, **streams):
         os.close(theirs)
