@@ -6,6 +6,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import unicodedata
 
 import gguf
 import huggingface_hub
@@ -284,10 +285,10 @@ def tool(name, *arguments):
     return subprocess.run(command, capture_output=True, check=True).stdout
 
 
-def tokenises_as_llama_cpp(path):
+def tokenises_as_llama_cpp(path, source=AWKWARD):
     chance, file = random.Random(0), path.with_suffix(".txt")
-    starts = chance.choices(range(len(AWKWARD)), k=3000)
-    text = "".join(AWKWARD[at : at + chance.randrange(12)] for at in starts) + "abc" + AWKWARD
+    starts = chance.choices(range(len(source)), k=3000)
+    text = "".join(source[at : at + chance.randrange(12)] for at in starts) + "abc" + source
     file.write_bytes(text.encode())
     want = tool("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-escape", "--log-disable")
     return tokenizer(path).encode(text).ids == json.loads(want)
@@ -297,7 +298,10 @@ def tokenises_as_llama_cpp(path):
 @pytest.mark.parametrize("name", [*WORDS, "sentencepiece"])
 def test_tokens_are_those_of_llama_cpp(path, name):
     keys = {"tokenizer.ggml.pre": name} if name in WORDS else sentencepiece_keys()
-    assert tokenises_as_llama_cpp(write_gguf(path, keys=keys))
+    # llama.cpp's versions differ on whether a combining mark is part of a word for tekken.
+    unmarked = "".join(char for char in AWKWARD if unicodedata.category(char)[0] != "M")
+    source = unmarked if name == "tekken" else AWKWARD
+    assert tokenises_as_llama_cpp(write_gguf(path, keys=keys), source)
 
 
 @pytest.mark.slow
