@@ -64,10 +64,12 @@ class Engine:
                 prefix_cache=options.prefix_cache,
                 host_pages=runner.num_host_pages,
                 disk=options.disk_cache is not None,
+                max_adapters=options.max_adapters,
             )
             timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
         self._token_budget, self._timeline = runner.token_budget, timeline
+        self._adapters = runner.adapters
         observers += (timeline,) if timeline else ()
         overlap = True if options.overlap is None and not runner.is_cpu else options.overlap
         self._loop = Loop(runner, self._scheduler, overlap, observers, drafter)
@@ -84,6 +86,11 @@ class Engine:
     def capacity(self) -> int:
         """The most tokens that a prompt may have: the context, or the pool if that is smaller."""
         return self._scheduler.capacity
+
+    @property
+    def adapters(self) -> list[str]:
+        """The names that a request's `adapter` may have."""
+        return list(self._adapters)
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         return self._tokenizer.encode(prompt, raw)
@@ -123,7 +130,12 @@ class Engine:
         return generation.stream
 
     def score(
-        self, text: str | Sequence[int], *, context: int | None = None, logits: bool = False
+        self,
+        text: str | Sequence[int],
+        *,
+        context: int | None = None,
+        logits: bool = False,
+        adapter: str | None = None,
     ) -> Iterator[Score]:
         """Scores every token but the first of each window of `context` tokens, chunk by chunk."""
         context = min(_DEFAULT_WINDOW, self.capacity) if context is None else context
@@ -131,7 +143,7 @@ class Engine:
         tokens = self.tokenize(text, raw=True)
         if len(tokens) < 2:
             raise SharkrunError("the text has only one token, and scoring needs two")
-        return self._score(tokens, context, logits)
+        return self._score(tokens, context, logits, self._digest(adapter))
 
     def stats(self) -> dict[str, int]:
         """Counts since the engine was loaded."""
@@ -197,12 +209,25 @@ class Engine:
             tbt_ms=given.tbt_ms,
             priority=given.priority,
             user=given.user,
+            adapter=self._digest(given.adapter),
             **more,
         )
         self._scheduler.check(request)
         return request, Stream(prompt, request.n, partial(self._loop.cancel, request.task_id))
 
-    def _score(self, tokens: list[int], context: int, logits: bool) -> Iterator[Score]:
+    def _digest(self, adapter: str | None) -> str | None:
+        if adapter is None:
+            return None
+        if not self._adapters:
+            raise SharkrunError(
+                f"there is no adapter {adapter!r:.80}: load it with --lora NAME=DIR"
+            )
+        require_known("adapter", [str(adapter)], self._adapters)
+        return self._adapters[adapter]
+
+    def _score(
+        self, tokens: list[int], context: int, logits: bool, adapter: str | None
+    ) -> Iterator[Score]:
         starts = iter(range(0, len(tokens) - 1, context))
         num_ahead = 2 + self._token_budget // context  # Enough to fill every step.
         windows: deque[Scoring] = deque()
@@ -210,7 +235,9 @@ class Engine:
             while True:
                 for start in itertools.islice(starts, num_ahead - len(windows)):
                     window, now = tokens[start : start + context], time.monotonic()
-                    request = LlmRequest(next(self._ids), window, score=True, arrival=now)
+                    request = LlmRequest(
+                        next(self._ids), window, score=True, arrival=now, adapter=adapter
+                    )
                     windows.append(Scoring(request, start, logits))
                     self._loop.start([windows[-1]])
                 if not windows:

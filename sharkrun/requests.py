@@ -142,6 +142,7 @@ class Request:
     raw: bool = False
     _: KW_ONLY
     cache_salt: str | None = None  # Cached pages are shared only between equal salts.
+    adapter: str | None = None  # A name given to `lora`.
     # The rest are for the `deadline` policy.
     ttft_ms: float | None = None
     tbt_ms: float | None = None
@@ -155,7 +156,7 @@ class Request:
         for name in ("ttft_ms", "tbt_ms"):
             if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), 0, 10**9)
-        for name in ("cache_salt", "user"):
+        for name in ("cache_salt", "user", "adapter"):
             value = getattr(self, name)
             holds = value is None or (isinstance(value, str) and len(value) <= MAX_NAME_LENGTH)
             require(holds, name, value, f"text of up to {MAX_NAME_LENGTH} characters")
@@ -173,7 +174,11 @@ class Request:
 
     @classmethod
     def from_json(
-        cls, data: Mapping[str, Any], sampling: Sampling | None = None, raw: bool = False
+        cls,
+        data: Mapping[str, Any],
+        sampling: Sampling | None = None,
+        raw: bool = False,
+        adapter: str | None = None,
     ) -> Request:
         """Reads a JSON Lines request. The other arguments stand in for absent and null fields."""
         names = [each.name for each in fields(Sampling)]
@@ -188,7 +193,7 @@ class Request:
             require(holds, "messages", prompt, "a list of objects")
         else:
             prompt = given.pop("prompt")
-        given.setdefault("raw", raw)
+        given = {"raw": raw, "adapter": adapter} | given
         settings = {name: given.pop(name) for name in own if name in given}
         if isinstance(given.get("logprobs"), bool):  # As in OpenAI's chat requests.
             given["logprobs"] = 0 if given["logprobs"] else None

@@ -54,7 +54,13 @@ class Check:
         shape, vmfb = shapes.TINY, folder / "tiny.vmfb"
         torch.manual_seed(0)
         origin = Origin(
-            *(shape.name, shape.name, shape.config, DEFAULTS, shape.weights, {}, [], {}, {}),
+            *(shape.name, shape.name, shape.config, shape.model(self.target).shape, DEFAULTS),
+            weights=shape.weights,
+            texts={},
+            stop_tokens=[],
+            special_tokens={},
+            sampling={},
+            notes=[],
             find=lambda key, size, source: lambda: shapes.random_tensor(source, "cpu"),
         )
         assemble(vmfb, origin, self.target, lambda _: self._vmfb(shape.name), lambda *_: None)

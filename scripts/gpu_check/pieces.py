@@ -6,24 +6,24 @@ from torch import Tensor
 
 from scripts.gpu_check.shapes import Shape
 from sharkrun.export import ops
+from sharkrun.export.decoder import Decoder
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.layers import Projection, Step
-from sharkrun.export.models.llama import Llama
 from sharkrun.export.program import EntryPoint, alone, entry_points
-from sharkrun.runtime.signature import ENTRY_POINTS
+from sharkrun.runtime.signature import ADAPTED, ENTRY_POINTS
 
 PROJECTIONS = ("qkv", "out", "gate_up", "down", "head")
 
 
-def projections(model: Llama, name: str) -> list[Projection]:
+def projections(model: Decoder, name: str) -> list[Projection]:
     return [model.head] if name == "head" else [getattr(layer, name) for layer in model.layers]
 
 
-def all_entry_points(shape: Shape, model: Llama) -> dict[str, EntryPoint]:
+def all_entry_points(shape: Shape, model: Decoder) -> dict[str, EntryPoint]:
     def rows(width: int) -> list[TensorType]:
         return [TensorType((None, width), "f32")]
 
-    entries = entry_points(model)
+    entries = {name: each for name, each in entry_points(model).items() if ADAPTED not in name}
     _, _, table, picks, edits, masks, *cache = entries["decode"].inputs
     for tuned_as in ENTRY_POINTS:
         for name in PROJECTIONS:
@@ -34,11 +34,11 @@ def all_entry_points(shape: Shape, model: Llama) -> dict[str, EntryPoint]:
     return entries | {"select": alone(ops.Select(), [*rows(shape.vocab), picks, edits, masks])}
 
 
-def _project(name: str, model: Llama, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+def _project(name: str, model: Decoder, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     return tuple(projection(tensors[0]) for projection in projections(model, name))
 
 
-def _attend(tuned_as: str, model: Llama, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+def _attend(tuned_as: str, model: Decoder, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     qkv, table, *cache = tensors
     step = Step(table, cache, tuned_as == "decode")
     return *(model.attention(qkv, step, layer) for layer in range(len(model.layers))), *step.cache

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from sharkrun.export.config import Config
+from sharkrun.export.decoder import Decoder
 from sharkrun.export.layers import Build, Source
 from sharkrun.export.models import build_model
-from sharkrun.export.models.llama import Llama
 from sharkrun.export.targets import Target
 
 PAGE_SIZE = 16
@@ -47,7 +47,7 @@ class Shape:
             "rope_theta": 5e5,
         }
 
-    def model(self, target: Target) -> Llama:
+    def model(self, target: Target) -> Decoder:
         build = Build(target, self.weights, "f16", PAGE_SIZE, self.prompt)
         return build_model(Config(self.config), build)
 

@@ -21,6 +21,7 @@ from sharkrun.scheduling import LlmTask, LlmTaskInput
 _TOOLS = Path(iree.__file__).parents[1] / "_runtime_libs"
 _ROLES = dict.fromkeys(("Attend", "Spans", "Merge"), "attention")
 _ROLES |= {"RotateAndStore": "rotation", "Select": "selection"}
+_ROLES |= dict.fromkeys(("Route", "Group", "Spread", "Blend"), "routing")
 
 
 def kernel_seconds(bundle: Bundle, job: Job, threads: int | None) -> dict[str, float]:

@@ -11,7 +11,7 @@ from sharkrun.cli.terminal import complain, say, write
 from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
 from sharkrun.files import lines
-from sharkrun.requests import Sampling
+from sharkrun.requests import Request, Sampling
 
 Messages = list[dict[str, str]]
 
@@ -45,7 +45,8 @@ def run(arguments: Sequence[str]) -> int:
                 elif line.strip():
                     asked = [*turns, {"role": "user", "content": line.strip()}]
                     asked = _fit(engine, system, asked, sampling)
-                    answer = _answer(engine, system + asked, sampling, parsed.stats)
+                    request = Request(system + asked, sampling, adapter=parsed.adapter)
+                    answer = _answer(engine, request, parsed.stats)
                     turns = [*asked, {"role": "assistant", "content": answer}]
             except SharkrunError as error:
                 complain(str(error))
@@ -93,8 +94,8 @@ def _fit(engine: Engine, system: Messages, turns: Messages, sampling: Sampling) 
     return turns[first:]
 
 
-def _answer(engine: Engine, messages: Messages, sampling: Sampling, show_stats: bool) -> str:
-    stream, text = engine.stream(messages, sampling), ""
+def _answer(engine: Engine, request: Request, show_stats: bool) -> str:
+    stream, text = engine.stream(request), ""
     try:
         for delta in stream:
             write(delta.text)

@@ -42,6 +42,7 @@ def run(arguments: Sequence[str]) -> int:
         say(explain_auto())
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # Spinning, torch crawls on a busy machine.
     start = time.monotonic()
     try:
         with _progress() as report:
@@ -57,6 +58,8 @@ def run(arguments: Sequence[str]) -> int:
     seconds = time.monotonic() - start
     what = f"{manifest.weights}, {manifest.target}, {size / 2**20:.1f} MiB"
     say(f"Wrote {vmfb}: {what}, in {seconds:.0f} s")
+    for note in manifest.notes:
+        say(note)
     if TOKENIZER not in manifest.files:
         say("The checkpoint has no tokenizer.json, so this bundle takes only token ids")
     return 0

@@ -1,6 +1,7 @@
 """The groups of flags that commands share."""
 
 import argparse
+import os
 import textwrap
 from dataclasses import fields
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, NoReturn
 from sharkrun.cli.models import cached_bundle
 from sharkrun.cli.terminal import complain
 from sharkrun.engine import Engine
-from sharkrun.errors import SharkrunError
+from sharkrun.errors import SharkrunError, require
 from sharkrun.export.options import KV, WEIGHTS, ExportOptions, read_recipe
 from sharkrun.files import parse_object, read_object
 from sharkrun.requests import Sampling
@@ -43,6 +44,11 @@ _ENGINE: Flags = {
     "disk_cache": (str, "DIR", "keep the prefix cache on disk too"),
     "disk_cache_gb": (float, "G", "its size (default: 10)"),
     "speculate": (str, "ngram|DRAFT.vmfb", "guess tokens ahead, from the text or a small model"),
+    "max_adapters": (
+        int,
+        "N",
+        "adapters on the device and in a step; more take turns (default: 8)",
+    ),
     "trace": (str, "FILE", "write a timeline that Perfetto opens"),
 }
 _SAMPLING: Flags = {
@@ -100,8 +106,15 @@ class Parser(argparse.ArgumentParser):
         add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share no pages")
         text = "plan each step while the last one runs (default: on a GPU, or for one sequence)"
         add("--overlap", action=argparse.BooleanOptionalAction, help=text)
+        text = "load a PEFT adapter under this name; may be repeated"
+        add("--lora", action="append", type=named_folder, metavar="NAME=DIR", help=text)
+
+    def add_adapter_flag(self) -> None:
+        add = self.add_argument_group("adapter").add_argument
+        add("--adapter", metavar="NAME", help="use this one of --lora (default: none)")
 
     def add_sampling_flags(self) -> None:
+        self.add_adapter_flag()
         add = self.add_group("sampling", _SAMPLING).add_argument
         add("-n", type=int, metavar="N", help="choices for each prompt (default: 1)")
         add("--stop", action="append", metavar="TEXT", help="end before this text; may be repeated")
@@ -121,6 +134,13 @@ def token_ids(text: str) -> list[int]:
 def token_bias(text: str) -> tuple[int, float]:
     token, _, bias = text.partition("=")
     return int(token), float(bias)
+
+
+def named_folder(text: str) -> tuple[str, str]:
+    name, _, folder = text.partition("=")
+    if not (name and folder):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=DIR")
+    return name, os.path.expanduser(folder)  # noqa: PTH111 (it never raises)
 
 
 def flag(name: str) -> str:
@@ -148,7 +168,13 @@ def bundle_path(arguments: argparse.Namespace) -> Path:
 
 
 def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    return EngineOptions(**given(arguments, (each.name for each in fields(EngineOptions))))
+    settings = given(arguments, (each.name for each in fields(EngineOptions)))
+    pairs = settings.pop("lora", [])
+    lora = dict(pairs)
+    require(len(lora) == len(pairs), "the names of --lora", [*lora], "given once each")
+    if (adapter := getattr(arguments, "adapter", None)) is not None:
+        require(adapter in lora, "--adapter", adapter, "a name given to --lora")
+    return EngineOptions(**settings, lora=lora)
 
 
 def load_engine(arguments: argparse.Namespace) -> Engine:

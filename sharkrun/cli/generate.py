@@ -43,6 +43,7 @@ _EXAMPLES = """\
 sharkrun --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
 sharkrun --model model.gguf --prompt "Name three sharks." --temperature 0.7 --seed 1
 sharkrun --vmfb model.vmfb --prompts requests.jsonl --json > results.jsonl
+sharkrun --vmfb model.vmfb --lora sql=adapters/sql --adapter sql --prompt "Count the users."
 """
 
 
@@ -50,11 +51,11 @@ def run(arguments: Sequence[str]) -> int:
     parsed = _parse(arguments)
     sampling = flags.sampling(parsed)
     entries: Iterable[Entry] = [
-        (f"prompt {number}", partial(Request, text, sampling, parsed.raw))
+        (f"prompt {number}", partial(Request, text, sampling, parsed.raw, adapter=parsed.adapter))
         for number, text in enumerate(parsed.prompt, start=1)
     ]
     for name in parsed.prompts:
-        more = read_prompts(open_prompts(name), name, sampling, parsed.raw)
+        more = read_prompts(open_prompts(name), name, sampling, parsed.raw, parsed.adapter)
         entries = itertools.chain(entries, more)
 
     with flags.load_engine(parsed) as engine:

@@ -57,6 +57,7 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         "hashes": "all verified" if verified else "use --verify to check the weights",
     }
     lines = [f"{name:<15}{value}" for name, value in rows.items()]
+    lines += [f"{'note':<15}{note}" for note in manifest.notes]
     lines += [
         f"{manifest.files[suffix].size:>13,}  {sibling(bundle.path, suffix)}"
         for suffix in SUFFIXES

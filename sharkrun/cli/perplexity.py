@@ -25,6 +25,7 @@ def run(arguments: Sequence[str]) -> int:
     add("file", type=Path, metavar="FILE", help="a text file; - is standard input")
     add("--context", type=int, metavar="N", help="tokens in a window (default: 2048)")
     add("--json", action="store_true", help='print {"perplexity": ..., "tokens": ...}')
+    parser.add_adapter_flag()
     parser.add_engine_flags()
     parsed = parser.parse_args(arguments)
     text = read_text(Path("/dev/stdin") if str(parsed.file) == "-" else parsed.file)
@@ -35,7 +36,7 @@ def run(arguments: Sequence[str]) -> int:
     total, count = 0.0, 0
     with flags.load_engine(parsed) as engine:
         tokens = engine.tokenize(text, raw=True)
-        scores = engine.score(tokens, context=parsed.context)
+        scores = engine.score(tokens, context=parsed.context, adapter=parsed.adapter)
         with Bar("tokens", len(tokens)) if can_redraw() else nullcontext() as bar:
             for score in scores:
                 # One by one, so that the sum does not depend on how the text was chunked.

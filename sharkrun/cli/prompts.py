@@ -32,15 +32,15 @@ def count_prompts(name: str) -> int | None:
 
 
 def read_prompts(
-    stream: io.BufferedReader, name: str, sampling: Sampling, raw: bool
+    stream: io.BufferedReader, name: str, sampling: Sampling, raw: bool, adapter: str | None = None
 ) -> Iterator[Entry]:
     """A file is JSON Lines if it is named so, or its first line starts as an object does."""
 
     def read(line: str, is_json: bool) -> Request:
         if is_json:
             fields = {key: _whole(value) for key, value in parse_object(line, "the line").items()}
-            return Request.from_json(fields, sampling, raw)
-        return Request(line, sampling, raw)
+            return Request.from_json(fields, sampling, raw, adapter)
+        return Request(line, sampling, raw, adapter=adapter)
 
     label, count = "standard input" if name == "-" else name, 0
     is_json = name.lower().endswith((".jsonl", ".ndjson", ".json"))

@@ -10,13 +10,12 @@ import torch
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export import program
+from sharkrun.export.architecture import Architecture
 from sharkrun.export.archive import mapped, write_archive
-from sharkrun.export.config import Config
+from sharkrun.export.decoder import Decoder
 from sharkrun.export.known_answer import known_answer
 from sharkrun.export.layers import Build, Source, load, sources
-from sharkrun.export.models import build_model
-from sharkrun.export.models.llama import Llama
-from sharkrun.export.options import MAX_CONTEXT, ExportOptions
+from sharkrun.export.options import ExportOptions
 from sharkrun.export.targets import Target
 from sharkrun.runtime import bundle, signature
 from sharkrun.runtime.manifest import CacheBuffer, KnownAnswer, Manifest
@@ -29,21 +28,27 @@ class Origin:
     name: str
     bundle_id: str
     config: dict[str, Any]
+    shape: Architecture
     options: ExportOptions  # With the defaults filled in, except `max_context`.
     weights: str  # The kind that matrices are stored in.
     texts: dict[str, str | None]  # By suffix.
     stop_tokens: list[int]
     special_tokens: dict[str, str]
     sampling: dict[str, Any]
+    notes: list[str]  # What the user should know of how the model was read.
     # Checks that a tensor of this name and size can be made, and gives the way to make it.
     find: Callable[[str, int, Source], Callable[[], torch.Tensor]]
 
 
 def assemble(
-    built: Path, origin: Origin, target: Target, make_vmfb: Callable[[Llama], bytes], report: Report
+    built: Path,
+    origin: Origin,
+    target: Target,
+    make_vmfb: Callable[[Decoder], bytes],
+    report: Report,
 ) -> Manifest:
     build, weights = _settle(origin, target), bundle.sibling(built, bundle.WEIGHTS)
-    model = build_model(Config(origin.config), build)
+    model = Decoder(origin.shape, build)
     _write_weights(weights, model, origin, report)
     report("Working out a known answer", 0.25)
     known = _known_answer(weights, origin, build)
@@ -59,17 +64,15 @@ def assemble(
 
 
 def _settle(origin: Origin, target: Target) -> Build:
-    config, options = Config(origin.config), origin.options
-    trained = config.size("max_position_embeddings", MAX_CONTEXT)
+    options, trained = origin.options, origin.shape.context
     if options.max_context and options.max_context > trained:
         raise SharkrunError(f"--max-context {options.max_context} is over the model's {trained}")
     assert options.kv and options.page_size
-    return Build(
-        target, origin.weights, options.kv, options.page_size, options.max_context or trained
-    )
+    context = options.max_context or origin.shape.default_context
+    return Build(target, origin.weights, options.kv, options.page_size, context)
 
 
-def _write_weights(path: Path, model: Llama, origin: Origin, report: Report) -> None:
+def _write_weights(path: Path, model: Decoder, origin: Origin, report: Report) -> None:
     sizes, makers = {bundle.ID_KEY: len(origin.bundle_id)}, []
     for buffers, source in sources(model):
         own = {key: buffer.nbytes for key, buffer in buffers.items()}
@@ -88,14 +91,14 @@ def _write_weights(path: Path, model: Llama, origin: Origin, report: Report) -> 
 
 
 def _known_answer(weights: Path, origin: Origin, build: Build) -> KnownAnswer:
-    index, model = iree.ParameterIndex(), build_model(Config(origin.config), build)
+    index, model = iree.ParameterIndex(), Decoder(origin.shape, build)
     index.load(str(weights))
     load(model, mapped(index))
     return known_answer(model, build.max_context)
 
 
 def _describe(
-    built: Path, origin: Origin, model: Llama, build: Build, known: KnownAnswer
+    built: Path, origin: Origin, model: Decoder, build: Build, known: KnownAnswer
 ) -> Manifest:
     target, per_buffer = build.target, model.attention.per_buffer
     paths = {suffix: bundle.sibling(built, suffix) for suffix in bundle.SUFFIXES}
@@ -103,7 +106,7 @@ def _describe(
         bundle_id=origin.bundle_id,
         source=origin.name,
         config=origin.config,
-        vocab_size=model.head.op.matrix.outputs,
+        vocab_size=model.shape.vocab,
         max_context=build.max_context,
         stop_tokens=origin.stop_tokens,
         special_tokens=origin.special_tokens,
@@ -124,4 +127,7 @@ def _describe(
         workload=program.workload(model),
         known_answer=known,
         files={suffix: bundle.record(path) for suffix, path in paths.items() if path.exists()},
+        adaptable=model.adaptable,
+        adapter_kind=build.adapter_kind,
+        notes=origin.notes,
     )

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export import ops
+from sharkrun.export.decoder import Decoder
 from sharkrun.export.layers import Step
-from sharkrun.export.models.llama import Llama
 from sharkrun.export.packing import FLOATS
 from sharkrun.runtime.manifest import KnownAnswer
 from sharkrun.runtime.signature import FEW_TOKENS, PICKED_WIDTH, Pick
@@ -19,7 +19,7 @@ _NUM_TOKENS = FEW_TOKENS + 1 + _NUM_STEPS  # The prompt takes `prefill`, and the
 _NUM_COLUMNS = 64
 
 
-def known_answer(model: Llama, max_context: int) -> KnownAnswer:
+def known_answer(model: Decoder, max_context: int) -> KnownAnswer:
     """The model's buffers must hold its weights."""
     vocab_size, chance = model.head.op.matrix.outputs, random.Random(0)
     tokens = chance.choices(range(vocab_size), k=min(_NUM_TOKENS, max_context))
@@ -34,11 +34,11 @@ def known_answer(model: Llama, max_context: int) -> KnownAnswer:
     )
 
 
-def last_logits(model: Llama, tokens: Sequence[int], count: int) -> Tensor:
+def last_logits(model: Decoder, tokens: Sequence[int], count: int) -> Tensor:
     """Computed on the device that holds the model."""
     pagings: list[ops.Paging] = model.attention.pagings
     num_pages = -(-len(tokens) // pagings[0].page_size)
-    with model.attention.angles.device, torch.no_grad():
+    with model.head.shards[0].device, torch.no_grad():
         cache = [torch.zeros(num_pages, p.page_elements, dtype=FLOATS[p.kind]) for p in pagings]
         step = Step(torch.tensor([[0, 0, *range(num_pages)]], dtype=torch.int32), cache, False)
         previous = torch.zeros(1, PICKED_WIDTH, dtype=torch.int32)

@@ -3,16 +3,18 @@
 Buffers start on the meta device, since tracing needs only their shapes.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from sharkrun.errors import SharkrunError
-from sharkrun.export import ops, rotary
+from sharkrun.export import lora, ops
+from sharkrun.export.architecture import Architecture
 from sharkrun.export.packing import Matrix
+from sharkrun.export.quantise import Quantised, stack
 from sharkrun.export.targets import Target
 
 
@@ -26,6 +28,10 @@ class Build:
     page_size: int
     max_context: int
 
+    @property
+    def adapter_kind(self) -> str:
+        return "f32" if self.weights == "f32" else "f16"
+
 
 @dataclass(frozen=True)
 class Source:
@@ -34,6 +40,18 @@ class Source:
     parts: dict[str, tuple[int, ...]]
     convert: Callable[..., Tensor]
     matrix: Matrix | None = None
+    is_transposed: bool = False
+
+    def make(self, read: Callable[[str], Tensor | Quantised]) -> Tensor:
+        """Experts are converted one by one."""
+        kind, count = (self.matrix.kind, self.matrix.count) if self.matrix else ("f32", 1)
+        names, size, made = list(self.parts), len(self.parts) // count, []
+        for first in range(0, len(names), size):
+            parts = [read(name) for name in names[first : first + size]]
+            if self.is_transposed:
+                parts = [part.float().T for part in parts]
+            made.append(self.convert(stack(parts, kind)))
+        return torch.cat(made) if count > 1 else made[0]
 
 
 @dataclass
@@ -43,6 +61,7 @@ class Step:
     rows: Tensor
     cache: list[Tensor]
     one_token_rows: bool
+    adapters: Sequence[Tensor] = ()  # Bands, index and matrices, where the entry point has them.
 
 
 class Weighted(nn.Module):
@@ -74,8 +93,50 @@ def load(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
     model.load_state_dict(shaped, assign=True)
 
 
+class NormOf(NamedTuple):
+    names: Sequence[str]
+    epsilon: float
+    kind: str  # As in `Architecture`.
+
+    def weights(self, size: int, first_gain: float = 1.0) -> Source:
+        def convert(stored: Tensor) -> Tensor:
+            weights = stored.float() + 1 if self.kind == "rms_plus_one" else stored.float()
+            return torch.cat([weights[:size] * first_gain, weights[size:]])
+
+        return Source({f"{name}.weight": (size,) for name in self.names}, convert)
+
+
+class Norm(Weighted):
+    weight: Tensor
+
+    def __init__(
+        self, of: NormOf, size: int, runs: tuple[int, ...] = (1,), first_gain: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.op = ops.Norm(of.epsilon, size, runs, of.kind == "layer")
+        self.declare("weight", (size * len(runs),), of.weights(size, first_gain))
+        if self.op.centres:
+            self.declare("bias", (size,), Source({f"{of.names[0]}.bias": (size,)}, Tensor.float))
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self.op(x, self.weight, getattr(self, "bias", None), residual)
+
+
+class Positions(Weighted):
+    table: Tensor
+
+    def __init__(self, name: str, *shape: int) -> None:
+        super().__init__()
+        self.declare("table", shape, Source({f"{name}.weight": shape}, Tensor.float))
+
+    def forward(self, x: Tensor, step: Step) -> Tensor:
+        return ops.AddPositions()(x, step.rows, self.table)
+
+
 class Projection(Weighted):
     """One product for several of the checkpoint's linear layers, given as names and widths."""
+
+    first_adaptable = 0  # The number of its first part, among the modules that adapters may change.
 
     def __init__(
         self,
@@ -84,39 +145,56 @@ class Projection(Weighted):
         inputs: int,
         parts: dict[str, int],
         *,
-        norm: tuple[str, float] | None = None,
+        norm: NormOf | None = None,
         bias: bool = False,
-        gate: str | None = None,
+        activation: str | None = None,
+        is_gated: bool = False,
+        is_transposed: bool = False,
+        num_experts: int = 0,
     ) -> None:
-        """`norm` is an RMS norm's name and epsilon. `gate` is the first part's activation."""
         super().__init__()
-        width = sum(parts.values())
-        # Four bits in the head cost more quality than anywhere else.
+        self.parts, self._adapter_kind, width = parts, build.adapter_kind, sum(parts.values())
+        # Four bits in the head cost more quality than anywhere else, and a router is tiny.
         kind = "q8" if (build.weights, role) == ("q4", "head") else build.weights
-        stored = build.target.order, build.target.max_buffer_bytes
-        matrix = Matrix(width // 2 if gate else width, inputs, kind, bool(gate), *stored)
-        self.op = ops.Project(matrix, norm[1] if norm else 0.0, gate or "silu", role)
-        shapes = {f"{name}.weight": (outputs, inputs) for name, outputs in parts.items()}
-        self.sources["weight"] = Source({**shapes}, matrix.pack, matrix)
+        kind = "f32" if role == "router" else kind
+        stored = build.target.order, build.target.max_buffer_bytes, num_experts or 1
+        matrix = Matrix(width // (1 + is_gated), inputs, kind, is_gated, *stored)
+        shapes = {
+            f"{name.format(expert)}.weight": (outputs, inputs)[:: -1 if is_transposed else 1]
+            for expert in range(matrix.count)
+            for name, outputs in parts.items()
+        }
+        self.sources["weight"] = Source({**shapes}, matrix.pack, matrix, is_transposed)
         self._names = shard_names("weight", len(matrix.shards))
         for name, tiles in zip(self._names, matrix.shards, strict=True):
             shard = torch.empty(len(tiles), matrix.tile_words, dtype=torch.int32, device="meta")
             self.register_buffer(name, shard)
-        if norm:
-            source = Source({f"{norm[0]}.weight": (inputs,)}, Tensor.float)
-            self.declare("norm", (inputs,), source)
+        self.layer_norm = Norm(norm, inputs) if norm and norm.kind == "layer" else None
+        if norm := None if self.layer_norm else norm:
+            self.declare("norm", (inputs,), norm.weights(inputs))
         if bias:
             source = Source({f"{name}.bias": (n,) for name, n in parts.items()}, Tensor.float)
             self.declare("bias", (width,), source)
+        self.op = ops.Project(matrix, norm.epsilon if norm else 0.0, activation, role)
 
     def forward(
-        self, x: Tensor, residual: Tensor | None = None, added: Tensor | None = None
+        self,
+        x: Tensor,
+        residual: Tensor | None = None,
+        groups: Tensor | None = None,
+        adapters: Sequence[Tensor] = (),
     ) -> Tensor:
+        x = self.layer_norm(x) if self.layer_norm else x
         norm, bias = getattr(self, "norm", None), getattr(self, "bias", None)
-        return self.op(x, norm, bias, added, residual, *self.shards)
+        shape = tuple(self.parts.values()), self.op.norm_epsilon, self._adapter_kind
+        rest, added = (norm, self.first_adaptable, *adapters), None
+        if adapters and self.op.activation:
+            added = lora.Adapt(*shape)(x, None, *rest)
+        y = self.op(x, norm, bias, added, residual, groups, *self.shards)
+        return lora.AdaptInPlace(*shape)(x, y, *rest) if adapters and added is None else y
 
-    def look_up(self, tokens: Tensor, previous: Tensor) -> Tensor:
-        return ops.Embed(self.op.matrix)(tokens, previous, *self.shards)
+    def look_up(self, tokens: Tensor, previous: Tensor, scale: float) -> Tensor:
+        return ops.Embed(self.op.matrix, scale)(tokens, previous, *self.shards)
 
     @property
     def shards(self) -> list[Tensor]:
@@ -126,26 +204,25 @@ class Projection(Weighted):
 class Attention(Weighted):
     """Rotation, the cache and attention, for all of a model's layers."""
 
-    angles: Tensor
-
-    def __init__(
-        self, build: Build, num_layers: int, num_heads: int, num_kv_heads: int, frequencies: Tensor
-    ) -> None:
+    def __init__(self, build: Build, shape: Architecture) -> None:
         super().__init__()
-        head_dim, self.num_heads = 2 * len(frequencies), num_heads
-        if num_heads % num_kv_heads:
-            raise SharkrunError(f"{num_heads} heads cannot share {num_kv_heads} KV heads evenly")
+        self.num_heads, self._windows, num_layers = shape.num_heads, shape.windows, shape.num_layers
         # A CPU keeps each page in one piece of memory. A GPU's buffers are limited in size.
         self.per_buffer = num_layers if build.target.isa else 1
         sizes = (min(self.per_buffer, left) for left in range(num_layers, 0, -self.per_buffer))
-        shape = num_kv_heads, head_dim, build.page_size, build.kv, build.target.order
-        self.pagings = [ops.Paging(size, *shape) for size in sizes]
-        source = Source({}, partial(rotary.angles, frequencies, build.max_context))
-        self.declare("angles", (build.max_context, head_dim), source)
+        page = shape.num_kv_heads, shape.head_dim, build.page_size, build.kv, build.target.order
+        self.pagings = [ops.Paging(size, *page) for size in sizes]
+        ropes = [*dict.fromkeys(filter(None, shape.ropes))]
+        tables = dict(zip(ropes, shard_names("angles", len(ropes)), strict=False))
+        for rope, name in tables.items():
+            source = Source({}, partial(rope.angles, build.max_context))
+            self.declare(name, (build.max_context, 2 * len(rope.frequencies)), source)
+        self._tables = [tables[rope] if rope else "" for rope in shape.ropes]
 
-    def forward(self, qkv: Tensor, step: Step, layer: int, window: int = 0) -> Tensor:
+    def forward(self, qkv: Tensor, step: Step, layer: int) -> Tensor:
+        window, angles = self._windows[layer], getattr(self, self._tables[layer], None)
         index, layer = divmod(layer, self.per_buffer)
         shape = self.pagings[index], self.num_heads, step.one_token_rows
-        q, cache = ops.RotateAndStore(*shape)(qkv, step.cache[index], step.rows, layer, self.angles)
+        q, cache = ops.RotateAndStore(*shape)(qkv, step.cache[index], step.rows, layer, angles)
         out, step.cache[index] = ops.Attend(*shape, window)(q, cache, step.rows, layer)
         return out

@@ -30,6 +30,7 @@ class Stage(ABC):
     # The argument that is returned last, in place. IREE copies a tensor that is both read and
     # later written, so even an op that only reads the cache has to pass it on.
     passes_on: ClassVar[int | None] = None
+    num_results: ClassVar[int] = 1  # Of new tensors.
 
     @property
     def label(self) -> str:
@@ -53,13 +54,52 @@ class Embed(Op):
     """Looks tokens up in a packed matrix, which the output head may share."""
 
     matrix: Matrix
+    scale: float = 1.0
 
     def results(self, *arguments: Any) -> Shapes:
         return [((arguments[0].shape[0], self.matrix.inputs), "f32")]
 
     def eager(self, tokens: Tensor, previous: Tensor, *shards: Tensor) -> Tensor:
         earlier = previous[(-1 - tokens).clamp(min=0), Picked.TOKEN]
-        return self.matrix.look_up(torch.where(tokens < 0, earlier, tokens), _whole(shards))
+        tokens = torch.where(tokens < 0, earlier, tokens)
+        return self.matrix.look_up(tokens, _whole(shards)) * self.scale
+
+
+class RowWise(Op):
+    """Its result has the shape of its first argument."""
+
+    def results(self, *arguments: Any) -> Shapes:
+        return [(tuple(arguments[0].shape), "f32")]
+
+
+@dataclass(frozen=True)
+class AddPositions(RowWise):
+    def eager(self, x: Tensor, rows: Tensor, table: Tensor) -> Tensor:
+        return x + table[_places(rows, len(x))[0]]
+
+
+@dataclass(frozen=True)
+class Norm(RowWise):
+    """Normalises each group of `size` columns, for the norms that no projection takes in.
+
+    `weight` has `size` numbers for each run of groups. Columns after the last run pass through.
+    """
+
+    epsilon: float
+    size: int
+    runs: tuple[int, ...] = (1,)
+    centres: bool = False  # A layer norm, and not an RMS norm.
+
+    def eager(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        y = x.clone()
+        groups = y.unflatten(1, (-1, self.size))[:, : sum(self.runs)].split(self.runs, 1)
+        for group, own in zip(groups, weight.split(self.size), strict=True):
+            group -= group.mean(2, keepdim=True) * self.centres
+            group[:] = functional.rms_norm(group, own.shape, own, self.epsilon)
+            group += 0 if bias is None else bias
+        return y if residual is None else residual + y
 
 
 @dataclass(frozen=True)
@@ -76,14 +116,15 @@ class Take(Op):
 
 @dataclass(frozen=True)
 class Project(Op):
-    """RMS norm, product, bias and added term, gating, residual: all optional but the product.
+    """RMS norm, product, bias and added term, activation, residual: all optional but the product.
 
     For a gated matrix, `bias` and `added` hold the gate's columns and then the up matrix's.
+    For experts' matrices, `groups` says which rows are whose, as `experts.Group` gives it.
     """
 
     matrix: Matrix
     norm_epsilon: float = 0.0
-    activation: str = "silu"  # Of the gate: silu or gelu_tanh.
+    activation: str | None = None  # silu or gelu_tanh. A gated matrix needs one.
     role: str = "project"  # Names its kernels in a profile.
 
     @property
@@ -100,15 +141,19 @@ class Project(Op):
         bias: Tensor | None,
         added: Tensor | None,
         residual: Tensor | None,
+        groups: Tensor | None,
         *shards: Tensor,
     ) -> Tensor:
         if norm is not None:
             x = functional.rms_norm(x, norm.shape, norm, self.norm_epsilon)
-        y = self.matrix.multiply(x, _whole(shards))
+        matrices = _whole(shards).split(self.matrix.num_tiles)
+        experts, offsets = ([0], [0]) if groups is None else groups.T.tolist()
+        runs = zip(experts, x.tensor_split(offsets[1:]), strict=True)
+        y = torch.cat([self.matrix.multiply(rows, matrices[n]) for n, rows in runs if len(rows)])
         for term in (bias, added):
             y = y if term is None else y + term
-        if self.matrix.gated:
-            gate, up = y.chunk(2, dim=1)
+        if self.activation:
+            gate, up = y.chunk(2, dim=1) if self.matrix.gated else (y, 1)
             silu = self.activation == "silu"
             y = up * (functional.silu(gate) if silu else functional.gelu(gate, approximate="tanh"))
         return y if residual is None else residual + y
@@ -169,29 +214,33 @@ class _CacheOp(Op):
     def results(self, *arguments: Any) -> Shapes:
         return [((arguments[0].shape[0], self.num_heads * self.paging.head_dim), "f32")]
 
-    def _places(self, rows: Tensor, num_tokens: int) -> tuple[Tensor, Tensor]:
-        """Each token's position and page table."""
-        index = torch.arange(num_tokens, device=rows.device)
-        own = rows[torch.searchsorted(rows[:, Row.OFFSET].contiguous(), index, right=True) - 1]
-        return own[:, Row.START] + index - own[:, Row.OFFSET], own[:, Row.PAGES :]
+
+def _places(rows: Tensor, num_tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's position and page table."""
+    index = torch.arange(num_tokens, device=rows.device)
+    own = rows[torch.searchsorted(rows[:, Row.OFFSET].contiguous(), index, right=True) - 1]
+    return own[:, Row.START] + index - own[:, Row.OFFSET], own[:, Row.PAGES :]
 
 
 @dataclass(frozen=True)
 class RotateAndStore(_CacheOp):
     """Rotates queries and keys, writes keys and values to their slots, and returns the queries.
 
-    `angles` is [position, cosines then sines]. An f16 cache saturates instead of overflowing.
+    `angles` is [position, cosines then sines], for as many of a head's first dimensions as turn.
+    An f16 cache saturates instead of overflowing.
     """
 
     def eager(
-        self, qkv: Tensor, cache: Tensor, rows: Tensor, layer: int, angles: Tensor
+        self, qkv: Tensor, cache: Tensor, rows: Tensor, layer: int, angles: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         paging = self.paging
-        positions, tables = self._places(rows, len(qkv))
+        positions, tables = _places(rows, len(qkv))
         heads = qkv.unflatten(1, (-1, paging.head_dim))
-        low, high = heads[:, : -paging.num_kv_heads].chunk(2, dim=2)
-        cos, sin = angles[positions, None].chunk(2, dim=2)
-        rotated = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+        rotated = heads[:, : -paging.num_kv_heads]
+        if angles is not None:
+            cos, sin = angles[positions, None].chunk(2, dim=2)
+            low, high, rest = rotated.tensor_split([cos.shape[2], angles.shape[1]], dim=2)
+            rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
         pages = tables[torch.arange(len(qkv)), positions // paging.page_size]
         fresh = rotated[:, self.num_heads :], heads[:, -paging.num_kv_heads :]
         limit = torch.finfo(FLOATS[paging.kind]).max
@@ -208,7 +257,7 @@ class Attend(_CacheOp):
 
     def eager(self, q: Tensor, cache: Tensor, rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         paging, out = self.paging, torch.empty_like(q)
-        for token, (position, table) in enumerate(zip(*self._places(rows, len(q)), strict=True)):
+        for token, (position, table) in enumerate(zip(*_places(rows, len(q)), strict=True)):
             stop = int(position) + 1
             seen = torch.arange(max(stop - self.window, 0) if self.window else 0, stop)
             slots = table[seen // paging.page_size], seen % paging.page_size

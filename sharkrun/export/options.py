@@ -10,11 +10,11 @@ from typing import Any
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.export.target_names import parse_target
 from sharkrun.files import read_text
+from sharkrun.runtime.signature import MAX_CONTEXT
 
 WEIGHTS = ("native", "f32", "q8", "q4")
 KV = ("f16", "bf16", "f32")
 MAX_PAGE_SIZE = 1024
-MAX_CONTEXT = 2**24  # Past it, f32 cannot tell positions apart.
 RECIPE_VERSION = 1
 _MAX_RECIPE_CHARACTERS = 1 << 16
 

@@ -43,6 +43,7 @@ class Matrix:
     gated: bool = False  # Holds two matrices of this size.
     order: str = "cpu"
     max_bytes: int = 0  # If set, the tiles are stored in several shards of at most this size.
+    count: int = 1  # Of experts. Each is a matrix as above, and their tiles follow each other.
 
     @property
     def is_quantised(self) -> bool:
@@ -67,7 +68,7 @@ class Matrix:
     @property
     def shards(self) -> list[range]:
         """The tiles in each."""
-        total = self.num_tiles
+        total = self.count * self.num_tiles
         step = self.max_bytes // (8 * self.tile_words) * 2 or total
         return [range(first, min(first + step, total)) for first in range(0, total, step)]
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from sharkrun.export import program
 from sharkrun.export.assemble import Report, assemble
 from sharkrun.export.compile import compile_module
-from sharkrun.export.models.llama import Llama
+from sharkrun.export.decoder import Decoder
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.origin import from_bundle, from_checkpoint
 from sharkrun.export.staging import staged
@@ -23,7 +23,7 @@ def export(options: ExportOptions, vmfb: Path, report: Report = lambda *_: None)
         origin = read(options.model, options)
         target = parse_target(str(origin.options.target))
 
-        def make_vmfb(model: Llama) -> bytes:
+        def make_vmfb(model: Decoder) -> bytes:
             report("Tracing prefill and decode", 0.3)
             source = trace(model, program.entry_points(model), target, "sharkrun")
             report(f"Compiling for {target}", 0.6)

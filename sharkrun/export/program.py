@@ -9,17 +9,20 @@ from typing import Any
 from torch import Tensor
 
 from sharkrun.export import ops, probes
+from sharkrun.export.decoder import Decoder
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.layers import Projection, Step
-from sharkrun.export.models.llama import Llama
 from sharkrun.export.packing import FLOATS
 from sharkrun.runtime.manifest import Work
 from sharkrun.runtime.signature import (
+    ADAPTED,
+    BAND,
     ENTRY_POINTS,
     PICKED_WIDTH,
     PROBE_ROUNDS,
     READ_WORDS,
     Edit,
+    Entry,
     Pick,
     mask_width,
 )
@@ -32,18 +35,21 @@ class EntryPoint:
     tuned_as: str  # prefill or decode
 
 
-def forward(model: Llama, tensors: list[Tensor], one_token_rows: bool) -> tuple[Tensor, ...]:
-    tokens, previous, rows, picks, edits, masks, *cache = tensors
-    step = Step(rows, cache, one_token_rows)
+def forward(model: Decoder, tensors: list[Tensor], one_token_rows: bool) -> tuple[Tensor, ...]:
+    tokens, previous, rows, picks, edits, masks, *rest = tensors
+    num_buffers = len(model.attention.pagings)
+    step = Step(rows, rest[-num_buffers:], one_token_rows, rest[:-num_buffers])
     logits = model(tokens, previous, picks, step)
     return ops.Select()(logits, picks, edits, masks), logits, *step.cache
 
 
-def entry_points(model: Llama) -> dict[str, EntryPoint]:
-    inputs = list(_inputs(model).values())
-    kind = next(m for m in model.layers.modules() if isinstance(m, Projection)).op.matrix.kind
+def entry_points(model: Decoder) -> dict[str, EntryPoint]:
+    kind = model.build.weights
     return {
-        name: EntryPoint(partial(forward, one_token_rows=name == "decode"), inputs, name)
+        name + ending: EntryPoint(
+            partial(forward, one_token_rows=name == "decode"), [*inputs.values()], name
+        )
+        for ending, inputs in _inputs(model).items()
         for name in ENTRY_POINTS
     } | {
         "read": alone(probes.Read(), [TensorType((None, READ_WORDS), "i32")]),
@@ -55,14 +61,16 @@ def alone(op: ops.Op, inputs: Sequence[TensorType]) -> EntryPoint:
     return EntryPoint(lambda _, tensors: op(*tensors), inputs, "decode")
 
 
-def workload(model: Llama) -> dict[str, Work]:
-    """For each role, the total over all layers. Attention's is for one position attended to."""
+def workload(model: Decoder) -> dict[str, Work]:
+    """For each role, the total over all layers. Attention's is for one position attended to, and
+    the experts' is for those that one token chooses."""
     totals: dict[str, Work] = defaultdict(lambda: Work(0, 0))
     for module in model.modules():
         if isinstance(module, Projection) and module is not model.embedding:
             matrix, so_far = module.op.matrix, totals[module.op.role]
-            stored = sum(shard.nbytes for shard in module.shards)
-            products = matrix.inputs * matrix.outputs * (1 + matrix.gated)
+            used = min(matrix.count, model.shape.experts.chosen) if model.shape.experts else 1
+            stored = sum(shard.nbytes for shard in module.shards) // matrix.count * used
+            products = matrix.inputs * matrix.outputs * (1 + matrix.gated) * used
             picked = products if module in model.after_take else 0
             totals[module.op.role] = Work(
                 so_far.bytes + stored,
@@ -75,28 +83,40 @@ def workload(model: Llama) -> dict[str, Work]:
     return {**totals, "attention": Work(stored, products)}
 
 
-def signatures(model: Llama) -> dict[str, dict[str, list[str]]]:
-    inputs = _inputs(model)
-    logits = TensorType((None, model.head.op.matrix.outputs), "f32")
-    results = {"picked": inputs["previous"], "logits": logits}
-    results |= {name: kind for name, kind in inputs.items() if name.startswith("cache")}
-    signature = {
-        side: [f"{name}: {kind}" for name, kind in kinds.items()]
-        for side, kinds in (("arguments", inputs), ("results", results))
-    }
-    return dict.fromkeys(ENTRY_POINTS, signature)
+def signatures(model: Decoder) -> dict[str, dict[str, list[str]]]:
+    described: dict[str, dict[str, list[str]]] = {}
+    for ending, inputs in _inputs(model).items():
+        results = {
+            "picked": inputs["previous"],
+            "logits": TensorType((None, model.shape.vocab), "f32"),
+        }
+        results |= {name: kind for name, kind in inputs.items() if name.startswith("cache")}
+        signature = {
+            side: [f"{name}: {kind}" for name, kind in kinds.items()]
+            for side, kinds in (("arguments", inputs), ("results", results))
+        }
+        described |= {name + ending: signature for name in ENTRY_POINTS}
+    return described
 
 
-def _inputs(model: Llama) -> dict[str, TensorType]:
+def _inputs(model: Decoder) -> dict[str, dict[str, TensorType]]:
+    """By the ending of the entry points' names."""
     shapes = {
         "tokens": (None,),
         "previous": (None, PICKED_WIDTH),
         "rows": (None, None),
         "picks": (None, len(Pick)),
         "edits": (None, len(Edit)),
-        "masks": (None, mask_width(model.head.op.matrix.outputs)),
+        "masks": (None, mask_width(model.shape.vocab)),
     }
-    return {name: TensorType(shape, "i32") for name, shape in shapes.items()} | {
+    tables = {name: TensorType(shape, "i32") for name, shape in shapes.items()}
+    adapters = {
+        "bands": TensorType((None, 1 + BAND), "i32"),
+        "index": TensorType((None, len(Entry) * len(model.adaptable)), "i32"),
+        "adapters": TensorType((None, None), model.build.adapter_kind),
+    }
+    cache = {
         f"cache{index}": TensorType((None, paging.page_elements), paging.kind)
         for index, paging in enumerate(model.attention.pagings)
     }
+    return {"": tables | cache, ADAPTED: tables | adapters | cache}

@@ -93,7 +93,8 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
     """One torch operator, and so one compiled kernel, for all the layers that are alike."""
     given = [kind for kind in kinds if kind]
     parameters = [f"{'int' if kind is int else 'Tensor'} a{i}" for i, kind in enumerate(given)]
-    returns = "Tensor" if op.passes_on is None else "(Tensor, Tensor)"
+    count = op.num_results + (op.passes_on is not None)
+    returns = "Tensor" if count == 1 else f"({', '.join(['Tensor'] * count)})"
 
     described: dict[int, Any] = {}
 
@@ -104,7 +105,7 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
         if op.passes_on is not None:
             results.append((arguments[op.passes_on].shape, arguments[op.passes_on].dtype))
         made = tuple(torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in results)
-        return made[0] if op.passes_on is None else made
+        return made[0] if count == 1 else made
 
     class Fused(CustomOp):  # type: ignore[misc]
         signature = f"{op.label}_@UNIQUE@({', '.join(parameters)}) -> {returns}"
@@ -121,9 +122,7 @@ def _custom_op(op: ops.Stage, kinds: tuple[ArgumentType, ...], target: Target) -
                     described[index].specialize_dims(
                         *(a for a, dim in enumerate(kind.shape) if dim)
                     )
-            selection.result_descs += [described[0]] * (
-                1 + (op.passes_on is not None)
-            )  # Only counted.
+            selection.result_descs += [described[0]] * count  # Only counted.
 
         def generate(self, selection: Any, builder: Any) -> None:
             if self.name not in builder.symbol_table:

@@ -1,13 +1,15 @@
 """Lays a task out as the arrays of `signature`, and reads the answer back."""
 
+import itertools
 import struct
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sharkrun.runtime.selection import Selected, Selection
-from sharkrun.runtime.signature import Edit, Pick, Picked, Row, mask_width
+from sharkrun.runtime.signature import BAND, Edit, Pick, Picked, Row, mask_width
 from sharkrun.scheduling import Earlier, LlmTaskInput
 
 Array = NDArray[np.int32]
@@ -56,6 +58,20 @@ def pack(
             masks.append(each.mask[:size].ljust(size, b"\0"))
     tables = (picks, len(Pick)), (edits, len(Edit)), (masks, mask_width(vocab_size))
     return [np.array(tokens, np.int32), rows, *(_table(*each) for each in tables)]
+
+
+def bands(rows: Sequence[LlmTaskInput], slots: Mapping[str, int]) -> Array:
+    by_slot: dict[int, list[int]] = defaultdict(list)
+    numbers = itertools.count()
+    for row in rows:
+        slot = -1 if row.adapter is None else slots[row.adapter]
+        by_slot[slot] += itertools.islice(numbers, len(row.tokens))
+    table = [
+        [slot, *tokens[at : at + BAND], *[tokens[at]] * (at + BAND - len(tokens))]
+        for slot, tokens in by_slot.items()
+        for at in range(0, len(tokens), BAND)
+    ]
+    return np.array(table, np.int32)
 
 
 def _table(records: list[bytes], width: int) -> Array:

@@ -22,7 +22,15 @@ class _Server:
 
     def serve(self) -> None:
         runner = LocalRunner(*self._connection.recv())
-        self._send((runner.is_cpu, runner.token_budget, runner.num_pages, runner.num_host_pages))
+        self._send(
+            (
+                runner.is_cpu,
+                runner.token_budget,
+                runner.num_pages,
+                runner.num_host_pages,
+                runner.adapters,
+            )
+        )
         stepper = Worker("sharkrun-step")
         while message := self._connection.recv():
             task, selections, wants_logits, numbers = message

@@ -14,7 +14,8 @@ from sharkrun.errors import SharkrunError, require
 from sharkrun.files import read_object
 
 FORMAT = "sharkrun-bundle"
-VERSION = 1
+VERSION = 2
+_SINCE_VERSION_1 = {"adaptable": {}, "adapter_kind": "f16", "notes": []}  # With what it implied.
 # These are checked against the files and the machine, and a rebuild replaces them.
 _UNSUMMED = {"checksum", "files", "iree_version", "cpu_architecture", "cpu_features"}
 
@@ -74,6 +75,9 @@ class Manifest:
     workload: dict[str, Work]  # What one token costs each kind of kernel.
     known_answer: KnownAnswer
     files: dict[str, FileRecord]  # By suffix.
+    adaptable: dict[str, list[int]]  # The modules that adapters may change: inputs and outputs.
+    adapter_kind: str
+    notes: list[str]
 
     def dumps(self) -> str:
         data = {"format": FORMAT, "version": VERSION, **asdict(self)}
@@ -84,13 +88,14 @@ class Manifest:
         data = read_object(path)
         if data.get("format") != FORMAT:
             raise SharkrunError(f"{path} is not a sharkrun manifest")
-        if data.get("version") != VERSION:
+        if data.get("version") not in (1, VERSION):
             raise SharkrunError(
                 f"{path} has format version {data.get('version')!r}, and this sharkrun reads "
-                f"version {VERSION}: upgrade sharkrun"
+                f"up to version {VERSION}: upgrade sharkrun"
             )
         try:
-            manifest: Manifest = _convert(data, Manifest, "the manifest")
+            whole = data | _SINCE_VERSION_1 if data["version"] == 1 else data
+            manifest: Manifest = _convert(whole, Manifest, "the manifest")
             if data.get("checksum") != _checksum(data):
                 raise SharkrunError("it has changed since the export, and does not fit the VMFB")
         except SharkrunError as error:

@@ -1,12 +1,15 @@
 """The engine's settings. docs/cli.md describes them, as flags."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from sharkrun.errors import require, require_integer, require_number
 from sharkrun.runtime.device import MAX_THREADS
 from sharkrun.runtime.signature import MAX_TOKENS
 from sharkrun.scheduling import Policy
+
+MAX_ADAPTERS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +32,8 @@ class EngineOptions:
     trace: str | os.PathLike[str] | None = None
     isolate: bool = False
     step_timeout: float = 60
+    lora: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)
+    max_adapters: int = 8
 
     def __post_init__(self) -> None:
         for name, check, low, high in (
@@ -54,5 +59,13 @@ class EngineOptions:
         require_number("step_timeout", self.step_timeout, 0.1, 10**6)
         require(isinstance(self.overlap, bool | None), "overlap", self.overlap, "a bool")
         require_number("disk_cache_gb", self.disk_cache_gb, 0, 10**6)
+        require_integer("max_adapters", self.max_adapters, 1, MAX_ADAPTERS)
+        holds = isinstance(self.lora, Mapping) and len(self.lora) <= MAX_ADAPTERS
+        require(holds, "lora", self.lora, f"a map of up to {MAX_ADAPTERS} names to folders")
+        for name, folder in self.lora.items():
+            holds = isinstance(name, str) and name.isprintable() and 0 < len(name) <= 256
+            require(holds, "an adapter's name", name, "1 to 256 printable characters")
+            require(isinstance(folder, str | os.PathLike) and folder != "", name, folder, "a path")
+        object.__setattr__(self, "lora", dict(self.lora))
         holds = self.prefix_cache or self.disk_cache is None
         require(holds, "disk_cache", str(self.disk_cache), "unset when the prefix cache is off")

@@ -35,7 +35,9 @@ class ProcessRunner:
         self._options = replace(options, policy=EngineOptions.policy)  # A user's may not pickle.
         self._interrupted = threading.Event()
         self._child = self._start()
-        self.is_cpu, self.token_budget, self.num_pages, self.num_host_pages = self._child.sizes
+        self.is_cpu, self.token_budget, self.num_pages, self.num_host_pages, self.adapters = (
+            self._child.sizes
+        )
         # The scheduler is built for these, whatever memory is free at a restart.
         self._options = replace(
             self._options,
@@ -64,6 +66,9 @@ class ProcessRunner:
         for attempt in range(1, _MAX_STARTS + 1):
             try:
                 self._child = self._start()
+                if self._child.sizes[-1] != self.adapters:
+                    self._child.kill()
+                    raise SharkrunError("an adapter's files have changed since it was loaded")
                 return
             except SharkrunError as error:
                 if attempt == _MAX_STARTS or self._interrupted.is_set():
@@ -144,7 +149,9 @@ class _Child:
         self._reader.join()
         self._connection.close()
 
-    def _greet(self, bundle: Bundle, options: EngineOptions) -> tuple[bool, int, int, int]:
+    def _greet(
+        self, bundle: Bundle, options: EngineOptions
+    ) -> tuple[bool, int, int, int, dict[str, str]]:
         try:
             self._connection.send((bundle, options))
             deadline = time.monotonic() + _START_SECONDS

@@ -8,6 +8,7 @@ from typing import Protocol
 
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime import card_memory, cards, cpu, host, known_answer, llvmpipe, pool
+from sharkrun.runtime.adapters import Slots, read_adapters
 from sharkrun.runtime.bundle import VMFB, WEIGHTS, Bundle
 from sharkrun.runtime.device import CPU_DRIVERS, IREE_ERRORS, Device, Module, reason
 from sharkrun.runtime.disk import DiskCache
@@ -29,6 +30,7 @@ class Runner(Protocol):
     token_budget: int
     num_pages: int
     num_host_pages: int
+    adapters: dict[str, str]  # For each name, what rows call it: a hash of its content.
     on_loss: Callable[[], object]  # Called from another thread, after which `check` raises.
 
     def prepare(
@@ -59,14 +61,22 @@ class LocalRunner:
         bundle.check_cpu()
         manifest = bundle.manifest
         vmfb, weights = bundle.read(VMFB), bundle.weights()
+        adapters = read_adapters(bundle, options) if options.lora else {}
+        self.adapters = {name: adapter.digest for name, adapter in adapters.items()}
         uri, card = _choose_device(bundle, options.device)
         device, free = Device(uri, options.threads), host.free_memory()
         room = card_memory.room(card) if card else card_memory.Room(free)
-        self.is_cpu = device.is_cpu
+        self.is_cpu, self._slots = device.is_cpu, None
+        if adapters:
+            limit, kind = options.max_adapters, manifest.adapter_kind
+            with _explained("cannot allocate the adapters' slots", if_full="lower --max-adapters"):
+                self._slots = Slots(device, adapters.values(), limit, kind, room)
+            room = room._replace(free=room.free - self._slots.num_bytes)
         self.token_budget = pool.token_budget(manifest, options.token_budget, room)
         self.num_pages = pool.count_pages(manifest, options, room)
         if room.is_host:
-            free -= manifest.files[WEIGHTS].size + self.num_pages * pool.page_bytes(manifest)
+            free = room.free - manifest.files[WEIGHTS].size
+            free -= self.num_pages * pool.page_bytes(manifest)
         self.num_host_pages = pool.count_host_pages(manifest, options, self.num_pages, free)
 
         identity = card.name + card.path + card.description if card else cpu.description()
@@ -95,7 +105,9 @@ class LocalRunner:
         wants_logits: bool = False,
         loaded: Callable[[Load, int], None] = lambda *_: None,
     ) -> Callable[[], Outcome]:
-        packed = self.model.pack(task, selections) if task.rows else None
+        used = (row.adapter for row in task.rows if row.adapter is not None)
+        slots = self._slots.assign(used) if self._slots else {}
+        packed = self.model.pack(task, selections, slots) if task.rows else None
 
         def run() -> Outcome:
             start, tiers = time.monotonic(), self._tiers
@@ -104,8 +116,11 @@ class LocalRunner:
                 for load in task.loads:
                     assert tiers.disk
                     tiers.disk.start(load, loaded)
-                cache = tiers.device.buffers
-                results = self.model.run(packed, cache, wants_logits) if packed else ([], None)
+                buffers = tiers.device.buffers
+                if self._slots and slots:
+                    self._slots.fill(slots)
+                    buffers = self._slots.buffers + buffers
+                results = self.model.run(packed, buffers, wants_logits) if packed else ([], None)
             return Outcome(*results, start, time.monotonic() - start)
 
         return run

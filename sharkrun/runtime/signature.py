@@ -12,6 +12,15 @@ Both entry points take these i32 tensors, then the cache buffers. Float fields h
 They return `picked` [P, Picked], the f32 logits [P, V], then the same cache buffers.
 No dimension may be zero. Kernels clamp every index that they read from these tensors.
 
+`prefill_adapted` and `decode_adapted` are the same, with three more arguments before the cache:
+
+    bands     [B, 1 + BAND] a slot, or -1 for none, and tokens that use it; each token is in one
+    index     [S, 3 N]      for each slot and each of the manifest's N `adaptable`, an Entry
+    adapters  [S, size]     each slot's matrices, in the manifest's `adapter_kind`
+
+A short band repeats a token. An entry's A is [rank / 16][input][16], and its B follows, as
+[output / 16][rank][16]. Ranks and outputs are padded with zeros to multiples of 16.
+
 Two more entry points measure the device. `read` adds up i32 [N, READ_WORDS], and `multiply` does
 PROBE_ROUNDS rounds of products for each of f32 [N].
 """
@@ -20,8 +29,11 @@ from enum import IntEnum
 
 VERSION = 1
 ENTRY_POINTS = ("prefill", "decode")
+ADAPTED = "_adapted"
+BAND, RANK_STEP, MAX_RANK = 4, 16, 64
 PARAMETER_SCOPE = "model"
 MAX_TOP = 20
+MAX_CONTEXT = 2**24  # Past it, f32 cannot tell positions apart.
 MAX_TOKENS = 16384  # In one call. Vulkan promises only 65,535 workgroups along an axis.
 FEW_TOKENS = 16  # The most that a GPU's `decode` is tuned for. It takes any number.
 READ_WORDS, PRODUCTS_IN_A_ROUND, PROBE_ROUNDS = 1 << 16, 1 << 18, 64
@@ -53,6 +65,12 @@ class Edit(IntEnum):
     TOKEN = 0
     PENALTY = 1  # f32: divides a positive logit and multiplies a negative one.
     BIAS = 2  # f32: added afterwards.
+
+
+class Entry(IntEnum):
+    OFFSET = 0  # In the slot.
+    RANK = 1  # 0 where the adapter leaves the module alone.
+    SCALE = 2  # f32
 
 
 class Picked(IntEnum):

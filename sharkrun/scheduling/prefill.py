@@ -1,6 +1,7 @@
 """Seats waiting sequences and cuts their tokens into chunks."""
 
 import itertools
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,16 @@ _MAX_FOLLOWERS = 256  # Bounds the hashing that one plan can be asked to do.
 
 
 class ChunkedPrefillScheduler:
-    def __init__(self, cache: PageCache, max_chunked: int, rank: Rank, stats: Stats) -> None:
+    def __init__(
+        self,
+        cache: PageCache,
+        max_chunked: int,
+        rank: Rank,
+        allows: Callable[[Sequence], bool],
+        stats: Stats,
+    ) -> None:
         self._cache, self._max_chunked, self._rank, self._stats = cache, max_chunked, rank, stats
-        self._line = Line()
+        self._line, self._allows = Line(), allows
         self._following: set[Sequence] = set()  # Waiting for pages that another is computing.
         self._loading: dict[Load, Sequence] = {}
         self.chunking: list[Sequence] = []
@@ -40,6 +48,10 @@ class ChunkedPrefillScheduler:
     def is_overdue(self) -> bool:
         return self._num_skips >= PATIENCE
 
+    def allowed(self) -> list[Sequence]:
+        """The prompts whose adapters have their turn."""
+        return [sequence for sequence in self.chunking if self._allows(sequence)]
+
     def admit(self, num_seats: int) -> None:
         """Seats sequences in turn, while each would be among the prompts being chunked."""
         while self._cache.woken:
@@ -49,7 +61,7 @@ class ChunkedPrefillScheduler:
         while self._line and len(self._loading) + len(self.chunking) < num_seats:
             sequence, is_owed = self._line.first(self._rank)
             own = self._standing(sequence)
-            ahead = sum(self._standing(each) <= own for each in self.chunking)
+            ahead = sum(self._standing(each) <= own for each in self.allowed())
             is_crowded = ahead >= self._max_chunked or len(self._following) >= _MAX_FOLLOWERS
             if is_crowded and not is_owed:
                 return
@@ -75,9 +87,9 @@ class ChunkedPrefillScheduler:
         What a short prompt leaves goes to the others, and its place to the next in line.
         """
         done: list[Sequence] = []
-        senior = min(self.chunking, key=lambda sequence: sequence.seniority, default=None)
+        senior = min(self.allowed(), key=lambda sequence: sequence.seniority, default=None)
         before = senior and senior.planned
-        while budget and self.chunking:
+        while budget and self.allowed():
             sharing = [senior] if senior and self.is_overdue and not done else self._best()
             shortest = min(sharing, key=lambda sequence: sequence.num_unplanned)
             if shortest.num_unplanned <= budget // len(sharing):
@@ -102,7 +114,7 @@ class ChunkedPrefillScheduler:
         return self._standing(leader) <= standing
 
     def _best(self) -> list[Sequence]:
-        ranks = {sequence: self._standing(sequence) for sequence in self.chunking}
+        ranks = {sequence: self._standing(sequence) for sequence in self.allowed()}
         best = min(ranks.values())
         equals = (sequence for sequence, rank in ranks.items() if rank == best)
         return sorted(equals, key=lambda sequence: sequence.seniority)[: self._max_chunked]

@@ -16,6 +16,7 @@ from sharkrun.scheduling.policies import POLICIES, Policy, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
 from sharkrun.scheduling.sequences import STATES, Account, Group, Plan, Sequence
 from sharkrun.scheduling.tasks import Drafts, Event, LlmRequest, LlmTask, Load, Stats
+from sharkrun.scheduling.turns import Turns
 
 Results = Items[Items[int]]  # For each row, a token for each of the logits that it wanted.
 _FIRST_PRICES = Prices(1.0, 0.25)  # Until steps of two sizes have been timed.
@@ -40,10 +41,12 @@ class Scheduler:
         prefix_cache: bool = True,
         host_pages: int = 0,
         disk: bool = False,
+        max_adapters: int = 8,
     ) -> None:
         sizes = {"num_pages": num_pages, "page_size": page_size, "max_context": max_context}
         sizes |= {"token_budget": token_budget, "max_sequences": max_sequences}
-        for name, value in (sizes | {"max_chunked": max_chunked}).items():
+        sizes |= {"max_chunked": max_chunked, "max_adapters": max_adapters}
+        for name, value in sizes.items():
             require_integer(name, value, 1, 2**31)
         require_integer("host_pages", host_pages, 0, 2**31)
         require(preempt in ("recompute", "swap"), "preempt", preempt, "recompute or swap")
@@ -61,7 +64,10 @@ class Scheduler:
         # No more than the budget, so that every seated sequence can advance in every step.
         self._num_seats = min(max_sequences, token_budget)
         self._cache = PageCache(num_pages, page_size, host_pages, disk, self.stats)
-        self._prefill = ChunkedPrefillScheduler(self._cache, max_chunked, self._rank, self.stats)
+        self._turns = Turns(max_adapters)
+        self._prefill = ChunkedPrefillScheduler(
+            self._cache, max_chunked, self._rank, self._turns.allows, self.stats
+        )
         self._decode = DecodeScheduler(self._cache, self._preempt_junior)
         self._step = Step(0.0, token_budget, (), (), CostModel())
         self._groups: dict[Hashable, Group] = {}
@@ -70,7 +76,7 @@ class Scheduler:
         self._in_flight: deque[tuple[LlmTask, Plan]] = deque()
         self._preempted: list[Hashable] = []
         self._tickets = itertools.count()
-        self._num_tasks = 0
+        self._num_tasks = self._num_adapted = 0
 
     @property
     def is_idle(self) -> bool:
@@ -120,6 +126,8 @@ class Scheduler:
         account.num_requests += 1
         is_private = request.score or not self._shares
         seed = b"own %d" % next(self._tickets) if is_private else b"salt " + request.cache_salt
+        if request.adapter is not None:
+            seed, self._num_adapted = f"{request.adapter!a} ".encode() + seed, self._num_adapted + 1
         group = Group(request, account, hashlib.sha256(seed).digest(), is_private)
         self._groups[request.task_id] = group
 
@@ -185,9 +193,12 @@ class Scheduler:
         self._step = Step(now, budget, (), (), self._step.costs)
         ready = decode.ready(plan)
         num_seats = self._num_seats - len(decode.running)
+        if self._num_adapted:
+            self._turns.begin([*ready, *prefill.chunking])
+            ready = [sequence for sequence in ready if self._turns.allows(sequence)]
         prefill.admit(num_seats)
 
-        self._step = Step(now, budget, ready, tuple(prefill.chunking), self._step.costs)
+        self._step = Step(now, budget, ready, tuple(prefill.allowed()), self._step.costs)
         share = min(max(int(self._policy.prompt_budget(self._step)), 0), budget)
         if decode.is_overdue:
             share = min(share, budget - len(ready))
@@ -198,6 +209,8 @@ class Scheduler:
         decode.fill(plan, ready, budget - num_prefill, drafts or {})
         for sequence in prompts:
             decode.add(sequence)
+        if self._num_adapted:
+            self._turns.end(plan.rows)
 
         parts = plan.rows, cache.transfers, cache.loads, self._preempted
         task = LlmTask(*map(tuple, parts))  # type: ignore[arg-type]
@@ -306,6 +319,7 @@ class Scheduler:
         if not group.choices:
             del self._groups[group.request.task_id]
             self._paused.discard(group)
+            self._num_adapted -= group.request.adapter is not None
             self._cache.forget(group)
             group.account.num_requests -= 1
             if not group.account.num_requests:

@@ -99,8 +99,10 @@ class Plan:
         tokens = tokens or (Earlier(sequence.latest[1]),)
         first = sequence.first_logit
         num_logits = count if first <= start else max(stop - first, 0)
-        task_id, pages = sequence.request.task_id, sequence.pages
-        self.rows.append(LlmTaskInput(task_id, tokens, start, pages, num_logits, sequence.choice))
+        request, pages, choice = sequence.request, sequence.pages, sequence.choice
+        self.rows.append(
+            LlmTaskInput(request.task_id, tokens, start, pages, num_logits, choice, request.adapter)
+        )
         self.owners.append((sequence, sequence.epoch))
         sequence.planned, sequence.latest = stop, (self.number, self.num_picks)
         sequence.group.account.tokens += count

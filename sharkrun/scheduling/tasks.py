@@ -22,6 +22,7 @@ class LlmRequest:
     tbt_ms: float | None = None
     priority: int = 0  # Lower goes first.
     user: str | None = None
+    adapter: str | None = None  # It names pages too, so it has to stand for the adapter's content.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +41,7 @@ class LlmTaskInput(NamedTuple):
     pages: Sequence[int]  # All the sequence's, from position 0. Not to be changed.
     num_logits: int = 0  # For that many of the last tokens.
     choice: int = 0
+    adapter: str | None = None
 
 
 class Location(NamedTuple):

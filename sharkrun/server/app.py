@@ -14,6 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError
 from sharkrun.server import chat, completions, tokens
 from sharkrun.server.errors import ApiError
 from sharkrun.server.exchange import Desk, Exchange, Handler
@@ -45,12 +46,18 @@ def build(
     desk = Desk(engine, model, options.max_queue)
     card: dict[str, Any] = {"id": model, "object": "model", "created": int(time.time())}
     card |= {"owned_by": "sharkrun", "max_model_len": engine.capacity}
+    if model in engine.adapters:
+        raise SharkrunError(f"an adapter has the model's own name, {model!r}: give it another")
+    cards = {name: card | {"id": name, "parent": model} for name in engine.adapters}
 
     def route(path: str, method: str, respond: Callable[[], Response]) -> None:
         async def endpoint(request: Request) -> Response:
             return respond()
 
         app.add_route(path, endpoint, [method])
+
+    async def one_model(request: Request) -> Response:
+        return JSONResponse(cards.get(request.path_params["name"], card))
 
     def health() -> Response:
         loop = engine._loop
@@ -66,8 +73,12 @@ def build(
         content = (files(__package__) / "page" / name).read_bytes()
         route(path, "GET", partial(Response, content, 200, _PAGE_HEADERS, kind))
     route("/health", "GET", health)
-    route("/v1/models", "GET", lambda: JSONResponse({"object": "list", "data": [card]}))
-    route("/v1/models/{name:path}", "GET", lambda: JSONResponse(card))
+    route(
+        "/v1/models",
+        "GET",
+        lambda: JSONResponse({"object": "list", "data": [card, *cards.values()]}),
+    )
+    app.add_route("/v1/models/{name:path}", one_model, ["GET"])
     route("/metrics", "GET", lambda: Response(metrics.exposition(), media_type=_PROMETHEUS))
     route("/status", "GET", lambda: JSONResponse(metrics.status()))
     app.add_exception_handler(HTTPException, _no_route)

@@ -34,7 +34,7 @@ class Desk:
 
     async def prepare(self, handler: Handler, data: bytes) -> Order | str:
         def work(fields: Fields) -> Order | str:
-            made = handler(self.engine, fields)
+            made = handler(self.engine, self._with_adapter(fields))
             return made if isinstance(made, Order) else answers.dump(made)
 
         run = asyncio.get_running_loop().run_in_executor
@@ -42,6 +42,16 @@ class Desk:
             return await run(self._heavy, lambda: work(body.parse(data)))
         fields = body.parse(data)
         return await run(self._heavy if may_compile(fields) else self._light, work, fields)
+
+    def _with_adapter(self, fields: Fields) -> Fields:
+        """With no adapters any name will do. With some, a misspelt one must not go unnoticed."""
+        name, adapters = fields.get("model", self.model), self.engine.adapters
+        if not adapters or name == self.model:
+            return fields
+        if name not in adapters:
+            problem = f"there is no model {name!r:.80}: see /v1/models"
+            raise ApiError(404, problem, "model_not_found")
+        return {**fields, "adapter": name}
 
 
 class Exchange(Response):

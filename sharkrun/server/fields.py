@@ -20,7 +20,7 @@ _SAMPLING = (
     "logit_bias",
 )
 _ALIASES = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
-_SCHEDULING = ("cache_salt", "ttft_ms", "tbt_ms", "priority", "user")
+_SCHEDULING = ("cache_salt", "ttft_ms", "tbt_ms", "priority", "user", "adapter")
 _STRUCTURED = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 # Other unknown fields are ignored, as vLLM ignores them. These would have changed the answer.
 _LACKING = (

@@ -40,6 +40,7 @@ class Order:
         """
         self.lanes, self.finish, self._kinds = lanes, finish, kinds
         self.jobs = [job for lane in lanes for job in lane.jobs]
+        self._adapter = fields.get("adapter")
         self.is_streamed = get(fields, "stream", False)
         options = get(fields, "stream_options", Json())
         self.has_usage = get(options, "include_usage", False)
@@ -47,7 +48,7 @@ class Order:
 
     def head(self, model: str) -> Json:
         prefix, kind = self._kinds[0], self._kinds[1 + self.is_streamed]
-        name = f"{prefix}-{secrets.token_hex(12)}"
+        name, model = f"{prefix}-{secrets.token_hex(12)}", self._adapter or model
         return {"id": name, "object": kind, "created": int(time.time()), "model": model}
 
     def usage(self) -> Json:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sharkrun.export import ops, probes
+from sharkrun.export import experts, lora, ops, probes
 from sharkrun.export.packing import FLOATS, Matrix
-from sharkrun.runtime.signature import PICKED_WIDTH, READ_WORDS, Pick, mask_width
+from sharkrun.runtime.signature import BAND, PICKED_WIDTH, READ_WORDS, Pick, mask_width
 
 ROUNDED_ROWS = {"q8": 1e-3, "q4": 4e-2}  # A CPU rounds activations to 16 and to 8 bits.
 
@@ -44,7 +44,7 @@ def packed(matrix):
     return matrix.pack(weight).split([len(tiles) for tiles in matrix.shards])
 
 
-def projection(order, kind, outputs, inputs, gated=False, activation="silu", extras="", rows=77):
+def projection(order, kind, outputs, inputs, gated=False, activation=None, extras="", rows=77):
     matrix = Matrix(outputs, inputs, kind, gated, order)
     if "shards" in extras and order == "gpu":
         matrix = replace(matrix, max_bytes=6 * 4 * matrix.tile_words)
@@ -61,14 +61,73 @@ def projection(order, kind, outputs, inputs, gated=False, activation="silu", ext
             bias,
             added[-rows:] if "added" in extras else None,
             residual[-rows:] if "residual" in extras else None,
+            None,
             *shards,
         )
         for rows in (len(x), 1, 2, 3, 4, 5, 7, 9, 13, 15, 21, 32, 33, 37)
     ]
-    op = ops.Project(matrix, 1e-5 if norm is not None else 0.0, activation)
+    op = ops.Project(
+        matrix, 1e-5 if norm is not None else 0.0, activation or ("silu" if gated else None)
+    )
     return Case(
         op, calls, {0: 1, 3: 1, 4: 1}, ROUNDED_ROWS.get(kind, 2e-5) if order == "cpu" else 2e-5
     )
+
+
+def mixture(order, kind, gated):
+    """Five experts, of which one has several bands of rows and one has none."""
+    one = Matrix(37, 50, kind, gated, order)
+    matrix = replace(one, count=5, max_bytes=40 * one.tile_words * (order == "gpu"))
+    tiles = torch.cat([packed(one)[0] for _ in range(5)]).split(list(map(len, matrix.shards)))
+    choices = i32([0, 1, 1, *[3] * 70, 4, 4, 4, 4])
+    x, norm = torch.randn(len(choices), 50), torch.randn(50)
+    calls = [
+        (x[-n:], norm, None, None, None, experts.Group(5)(choices[-n:])[1], *tiles)
+        for n in (len(x), 1, 5, 38)
+    ]
+    op = ops.Project(matrix, 1e-5, "silu" if gated else None)
+    return Case(op, calls, {0: 1}, ROUNDED_ROWS.get(kind, 2e-5) if order == "cpu" else 2e-5)
+
+
+def routing():
+    logits, x = torch.randn(9, 19), torch.randn(9, 37)
+    logits[0, [3, 17]] = 5
+    choices, weights = experts.Route(3, False)(logits)
+    places, _ = experts.Group(19)(choices)
+    return {
+        "route": Case(experts.Route(3, False), [(logits,)], {0: 1}),
+        "route_normalised": Case(experts.Route(2, True), [(logits,)], {0: 1}),
+        "group": Case(experts.Group(19), [(choices,), (choices[:1],)], {0: 1}, 0),
+        "spread": Case(experts.Spread(), [(x, places)], {0: 1, 1: 1}, 0),
+        "blend": Case(
+            experts.Blend(), [(x, torch.randn(27, 37), places, weights)], dict.fromkeys(range(4), 1)
+        ),
+    }
+
+
+def adaptation(op, inputs):
+    """Two slots. The second leaves one module alone, and some tokens have no adapter."""
+    index, offset = torch.zeros(2, 1 + len(op.widths), 3, dtype=torch.int32), 16
+    for part, width in enumerate(op.widths, 1):
+        index[:, part] = i32([[offset, 48, bits(0.3)], [offset, 16 * (part > 1), bits(2)]])
+        offset += 48 * (inputs + width + -width % 16)
+    bands = i32([[1, 4, 0, 6, 2], [-1, 1, 7, 1, 1], [0, 3, 5, 3, 3], [1, *[8] * BAND]])
+    matrices = (torch.randn(2, offset) / 8).to(FLOATS[op.kind])
+    y = torch.randn(9, sum(op.widths)) if op.passes_on else None
+    norm = torch.randn(inputs) if op.norm_epsilon else None
+    call = torch.randn(9, inputs), y, norm, 1, bands, index.flatten(1), matrices
+    return Case(op, [call], {0: 1, 1: 1, 4: 1, 5: 1, 6: 2})
+
+
+def norms():
+    x, weight, bias, residual = torch.randn(3, 120) + 2, *torch.randn(2, 120), torch.randn(3, 120)
+    heads, layer = ops.Norm(1e-5, 20, (3, 2)), ops.Norm(1e-5, 120, centres=True)
+    rows = i32([[0, 5, 0], [2, 9, 0]])
+    return {
+        "norm_heads": Case(heads, [(x, weight[:40], None, None)], {0: 1}),
+        "norm_layer": Case(layer, [(x, weight, bias, residual)], {0: 1, 3: 1}),
+        "positions": Case(ops.AddPositions(), [(x, rows, torch.randn(10, 120))], {0: 1, 1: 2}, 0),
+    }
 
 
 def embedding(order, kind):
@@ -76,7 +135,7 @@ def embedding(order, kind):
     previous = torch.zeros(2, PICKED_WIDTH, dtype=torch.int32)
     previous[:, 0] = i32([5, 35])
     calls = [(i32(tokens), previous, *packed(matrix)) for tokens in ([0, 36, -2, 16, -1, 15], [7])]
-    return Case(ops.Embed(matrix), calls, {0: 1, 1: 1}, 0)
+    return Case(ops.Embed(matrix, 8.5 if kind == "bf16" else 1.0), calls, {0: 1, 1: 1}, 0)
 
 
 def paged(paging, spans, written):
@@ -106,8 +165,8 @@ def cache_ops(order, kind, num_heads, num_kv_heads, head_dim, page_size, window=
     cache, rows, count = paged(paging, spans, written=False)
     qkv = torch.randn(count, (num_heads + 2 * num_kv_heads) * head_dim)
     qkv[0, -4:] = torch.tensor([1e6, -3e-6, 1 + 2**-11, 1 + 3 * 2**-8])
-    turn = torch.rand(301, head_dim // 2) * 7
-    call = qkv, cache, rows, 1, torch.cat([turn.cos(), turn.sin()], 1)
+    turn = torch.rand(301, {24: 5, 6: 0}.get(head_dim, head_dim // 2)) * 7  # Some, none or all.
+    call = qkv, cache, rows, 1, torch.cat([turn.cos(), turn.sin()], 1) if turn.numel() else None
     yield Case(ops.RotateAndStore(paging, num_heads, decode), [call], {0: 1, 1: 1, 2: 2})
     cache, rows, count = paged(paging, spans, written=True)
     call = torch.randn(count, num_heads * head_dim) * 3, cache, rows, 1
@@ -147,13 +206,17 @@ def cases(order):
         "project_q8_gated": project("q8", 21, 48, True, extras="norm bias added"),
         "project_bf16": project("bf16", 131, 33, extras="norm residual"),
         "project_f16_gated": project("f16", 48, 7, True, "gelu_tanh", "residual"),
-        "project_f32": project("f32", 1, 130, extras="norm bias"),
+        "project_f32": project("f32", 1, 130, False, "gelu_tanh", "norm bias"),
         "take": Case(ops.Take(), [(torch.randn(9, 139), i32([pick(8), pick(0)]))], {0: 1, 1: 1}, 0),
         "select_small": selection(13),
         "select_large": selection(1031),
     }
     made |= {f"embed_{kind}": embedding(order, kind) for kind in ("q8", "q4", "bf16", "f16", "f32")}
     made["project_q4_deep"] = project("q4", 40, 1100, extras="norm")  # Several steps in a slice.
+    made |= routing() | norms()
+    made["project_experts_q8"] = mixture(order, "q8", gated=True)
+    made["adapt"] = adaptation(lora.Adapt((37, 37), 1e-5, "f32"), 21)
+    made["adapt_in_place"] = adaptation(lora.AdaptInPlace((2064, 16, 32), 0.0, "f16"), 48)
     words = torch.randint(-(2**31), 2**31, (3, READ_WORDS), dtype=torch.int32)
     made["read"] = Case(probes.Read(), [(words,)], {0: 1}, 0)
     for kind in ("bf16", "q8", "q4") if order == "cpu" else ("bf16",):

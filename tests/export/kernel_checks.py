@@ -18,7 +18,7 @@ ELEMENTS = {dtype: name for name, dtype in FLOATS.items()} | {torch.int32: "i32"
 # emulated instruction. A card gets them all.
 ON_VULKAN = {
     "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32)_few)|take|select_large|read"
-    "|multiply|embed|store_(f16|page)|attend_(f16|(bf16_window|page_of_one)_few)",
+    "|multiply|embed|norm|positions|adapt|store_(f16|page|bf16)|attend_(f16|(bf16_window|page_of_one)_few)",
     "emulated-mma": "project_(f16_gated|q8_odd_few)|attend_f16",
     "emulated-mfma": "project_bf16_few|attend_bf16_window_few",
     "emulated-wmma3": "project_f16_gated_few",

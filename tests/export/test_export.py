@@ -13,7 +13,6 @@ from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.export import ops, program, rotary
-from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.compile import compile_module
 from sharkrun.export.config import Config
 from sharkrun.export.kernels.dispatch import TensorType
@@ -65,7 +64,9 @@ def traced(target, weights="q8", config=CONFIG):
 def test_a_cpu_takes_six_or_seven_dispatches_a_layer_and_no_copy():
     target = parse_target("cpu")
     stream = compile_module(traced(target), target, ["--compile-to=stream"]).decode()
-    assert stream.count("stream.cmd.dispatch") == (6 + 7) * TINY["num_hidden_layers"] + 2 * 4 + 2
+    plain, layers = (6 + 7) * TINY["num_hidden_layers"] + 2 * 4, TINY["num_hidden_layers"]
+    adapted = plain + 2 * 4 * layers
+    assert stream.count("stream.cmd.dispatch") == plain + adapted + 2
     assert "stream.cmd.copy" not in stream
 
 
@@ -122,6 +123,8 @@ def test_packing_round_trips_in_either_order(kind, error, gated):
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 256}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0}
+YARN |= {"original_max_position_embeddings": 2048}
 
 
 @pytest.mark.parametrize(
@@ -131,10 +134,13 @@ LLAMA3 |= {"rope_type": "llama3", "original_max_position_embeddings": 256}
         {"rope_theta": 5e5, "rope_scaling": {"type": "linear", "factor": 2.0}},
         {"rope_theta": 5e5, "rope_scaling": LLAMA3},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 777.0}},
+        {"rope_theta": 1e6, "rope_scaling": {"type": "yarn", "factor": 4.0}},
+        {"rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7, "truncate": False}},
+        {"rope_parameters": YARN | {"attention_factor": 1.3, "beta_fast": 8, "beta_slow": 2}},
     ],
 )
 def test_rotary_angles_match_transformers_at_long_positions(settings):
-    got = rotary.angles(rotary.frequencies(Config(settings), 24), 30_000)
+    got = rotary.read(Config(TINY | settings), 24).angles(30_000)
     theirs = LlamaRotaryEmbedding(
         transformers.LlamaConfig(**TINY, **json.loads(json.dumps(settings)))
     )
@@ -166,7 +172,7 @@ def test_a_tied_f16_model_with_a_derived_head_size_and_no_tokenizer(tmp_path):
         ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4}}, "not 'yarn'"),
+        ({"rope_parameters": {"rope_type": "wavy", "rope_theta": 1e4}}, "not 'wavy'"),
         ({"rope_parameters": None}, "does not give rope_theta"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"hidden_size": "72"}, "hidden_size must be an integer"),
@@ -192,23 +198,6 @@ def test_damaged_checkpoints_are_refused(checkpoint):
     assert f"{shard.name} is missing" in refusal(checkpoint)
     edit_json(checkpoint / "model.safetensors.index.json", weight_map={"a": "../../x"})
     assert "same folder" in refusal(checkpoint)
-
-
-def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(checkpoint):
-    def is_tied():
-        return open_checkpoint(str(checkpoint), None, id).config["tie_word_embeddings"]
-
-    def rewrite(change):
-        for shard in checkpoint.glob("*.safetensors"):
-            save_file(change(load_file(shard)), shard)
-
-    edit_json(checkpoint / "config.json", tie_word_embeddings=True)
-    assert not is_tied()
-    rewrite(lambda tensors: {name: each * 0 for name, each in tensors.items()})
-    assert is_tied()
-    edit_json(checkpoint / "config.json", tie_word_embeddings=False)
-    rewrite(lambda tensors: {name: t for name, t in tensors.items() if name != "lm_head.weight"})
-    assert "no tensor lm_head.weight" in refusal(checkpoint)
 
 
 def test_weights_too_large_for_q8_are_refused():

@@ -37,7 +37,9 @@ def build(name, weights, config, folder):
         source, target, [*dumps, f"--dump-compilation-phases-to={folder}"]
     )
     stream = next(folder.glob("*.stream.mlir")).read_text()
-    assert stream.count("stream.cmd.dispatch") == (7 + 10) * config["num_hidden_layers"] + 4 + 5 + 2
+    plain = (7 + 10) * config["num_hidden_layers"] + 4 + 5
+    adapted = plain + 2 * 4 * config["num_hidden_layers"]
+    assert stream.count("stream.cmd.dispatch") == plain + adapted + 2
     assert "stream.cmd.copy" not in stream
 
 
@@ -51,7 +53,7 @@ def test_cuda_uses_tensor_cores_and_wide_loads_and_spills_nothing(weights, opera
     kernels = {text.partition("(")[0]: text for text in ptx.read_text().split(".entry ")[1:]}
     products = [text for name, text in kernels.items() if re.match("qkv|out|gate|down|head", name)]
     attention = [text for name, text in kernels.items() if re.match("Attend|Spans", name)]
-    assert (len(products), len(attention)) == (10, 2)
+    assert (len(products), len(attention)) == (12, 2)  # With two of gate_up for adapters.
     for texts, kind in ((products, operands), (attention, "f16")):
         for text in texts:
             assert f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32" in text

@@ -36,7 +36,7 @@ def test_kernel(target, check, name):
     check(kernels(target), name)
 
 
-@pytest.mark.parametrize("name", named("project|attend|store"))
+@pytest.mark.parametrize("name", named("project|attend|store|adapt|norm"))
 @pytest.mark.parametrize("target", ["cpu:avx2", "cpu:avx512", "cpu:neon"])
 def test_instruction_sets_with_fma_agree_bit_for_bit(target, name):
     if target == NATIVE or NATIVE == "cpu:portable":
@@ -50,7 +50,9 @@ def test_instruction_sets_with_fma_agree_bit_for_bit(target, name):
     [
         (target, name)
         for target in (NATIVE, VULKAN)
-        for name in named("take|embed_q8|select|attend|store", target)
+        for name in named(
+            "take|embed_q8|select|attend|store|group|spread|blend|adapt|positions", target
+        )
     ],
 )
 def test_wild_indices_stay_in_bounds(target, name):

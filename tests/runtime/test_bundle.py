@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 
 import pytest
@@ -6,8 +8,9 @@ from iree.compiler import compile_str
 
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.export.options import ExportOptions
+from sharkrun.export.origin import from_bundle
 from sharkrun.export.pipeline import export
-from sharkrun.runtime import cpu
+from sharkrun.runtime import cpu, manifest
 from sharkrun.runtime.bundle import SUFFIXES, Bundle, record, sibling
 from tests.support import copy_bundle, edit_json, exported, tiny_bundle
 
@@ -80,7 +83,7 @@ def test_a_vmfb_from_another_tool_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "upgrade sharkrun"),
+        ({"version": 3}, "upgrade sharkrun"),
         ({"format": "other"}, "not a sharkrun manifest"),
         ({"page_size": "16"}, "damaged: page_size"),
         ({"page_size": 32}, "changed since the export"),
@@ -108,6 +111,23 @@ def test_a_vmfb_that_iree_cannot_load_is_rebuilt_by_the_command_named(vmfb):
     export(ExportOptions(str(vmfb)), vmfb)
     assert answer(vmfb) == answer(tiny_bundle())
     assert vars(Bundle(vmfb).manifest.files[".irpa"]) == files[".irpa"]
+
+
+def test_a_bundle_of_format_version_1_runs_and_can_be_rebuilt(vmfb):
+    """It had no entry points for adapters, and these names for its weights."""
+    path = sibling(vmfb, ".manifest.json")
+    data = json.loads(path.read_text()) | {"version": 1}
+    for name in ("adaptable", "adapter_kind", "notes"):
+        del data[name]
+    path.write_text(json.dumps(data | {"checksum": manifest._checksum(data)}))
+    names = {re.sub(r"\d", "N", name) for name, _ in Bundle(vmfb).weights().items()}
+    parts = ["qkv.norm", "gate_up.norm"]
+    parts += [f"{a}.{b}" for a in ("qkv", "out", "gate_up", "down") for b in ("weight", "bias")]
+    outer = {"bundle_id", "attention.angles", "head.weight", "head.norm", "embedding.weight"}
+    assert names == outer | {f"layers.N.{part}" for part in parts}
+    assert answer(vmfb) == answer(tiny_bundle())
+    assert "older than adapters: rebuild it" in refusal(vmfb, lora={"a": "folder"})
+    assert from_bundle(str(vmfb), ExportOptions()).bundle_id == data["bundle_id"]
 
 
 def test_a_rebuild_can_change_everything_but_the_weights(vmfb, tmp_path):

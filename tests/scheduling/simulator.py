@@ -94,7 +94,9 @@ class Simulation:
             "preempt": rng.choice(["recompute", "swap"]),
             "prefix_cache": rng.random() < 0.8,
             "disk": rng.random() < 0.4,
+            "max_adapters": rng.randint(1, 2),
         }
+        self.adapters = rng.choice([[None], [None], [None, "x", "y", "z"]])
         self.scheduler = Scheduler(**self.settings)
         self.machine = Machine(self.settings["page_size"])
         self.draft_rate = rng.choice([0, 0, 0.5, 1])
@@ -121,9 +123,10 @@ class Simulation:
             tbt_ms=rng.choice([None, 15]),
             priority=rng.choice([0, 0, 1]),
             user=rng.choice([None, "a", "b"]),
+            adapter=rng.choice(self.adapters),
         )
         self.requests.append(request)
-        self.machine.salts[request.task_id] = request.cache_salt
+        self.machine.salts[request.task_id] = request.cache_salt, request.adapter
         self.scheduler.submit(request)
 
     def disturb(self, step):
@@ -194,6 +197,11 @@ class Simulation:
     def check_task(self, task):
         assert sum(len(row.tokens) for row in task.rows) <= self.settings["token_budget"]
         assert len(task.rows) <= self.settings["max_sequences"]
+        adapters = {row.adapter for row in task.rows} - {None}
+        assert len(adapters) <= self.settings["max_adapters"]
+        assert all(row.adapter == self.requests[row.task_id].adapter for row in task.rows)
+        running = {each.request.adapter for each in self.scheduler._decode.running}
+        self.reached["adapter waits"] += len(running - {None}) > self.settings["max_adapters"]
         self.reached.update(f"{source.tier} to {to.tier}" for source, to in task.transfers)
         self.reached["overlap"] += any(isinstance(row.tokens[0], Earlier) for row in task.rows)
         self.reached["follower"] += bool(self.scheduler._prefill._following)

@@ -4,6 +4,7 @@ import random
 import subprocess
 import sys
 from collections import defaultdict
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -215,3 +216,22 @@ def test_it_imports_with_the_standard_library_alone():
     root = Path(__file__).parents[2]
     done = subprocess.run([sys.executable, "-S", "-c", code], cwd=root, capture_output=True)
     assert (done.stdout, done.stderr) == (b"False\n", b"")
+
+
+@pytest.mark.parametrize("policy", ["decode-first", "prefill-first"])
+def test_adapters_take_turns_and_none_starves(policy):
+    """One adapter has endless work, and new prompts for it arrive at every step."""
+    scheduler = Scheduler(num_pages=4096, token_budget=64, max_adapters=2, policy=policy)
+    for name in (None, *"abcde"):
+        scheduler.submit(LlmRequest(name, [1, 2, 3], adapter=name))
+    gained = {name: [0] for name in (None, *"abcde")}
+    for step in range(400):
+        scheduler.submit(LlmRequest(step, [step] * 70, max_tokens=2, adapter="a"))
+        task = scheduler.plan()
+        assert len({row.adapter for row in task.rows} - {None}) <= 2
+        for event in scheduler.commit(task, [[0] * row.num_logits for row in task.rows]):
+            gained.get(event.task_id, []).append(step)
+    waits = {name: max(b - a for a, b in pairwise([*steps, 400])) for name, steps in gained.items()}
+    assert max(waits.values()) < (60 if policy == "decode-first" else 400)
+    assert min(map(len, gained.values())) > 2
+    assert waits[None] <= (2 if policy == "decode-first" else 18)

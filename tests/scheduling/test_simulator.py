@@ -10,6 +10,7 @@ RARE = [
     *("device to device", "device to host", "host to device", "device to disk", "disk_hit_pages"),
     *("failed load", "abandoned load", "preemptions", "swapped_pages", "cached_tokens"),
     *("follower", "overlap", "dropped result", "accepted_tokens", "rejected draft", "crash"),
+    "adapter waits",
 ]
 CACHE, SCHEDULER = pages.PageCache, scheduler.Scheduler
 PREFILL = prefill.ChunkedPrefillScheduler
@@ -26,6 +27,7 @@ BUGS = {
     "a failed load counts": (CACHE.end_load, "[:count]", ""),
     "swapped pages leak": (SCHEDULER._finish, "self._cache.drop_swap(sequence)", "pass"),
     "the salt is ignored": (SCHEDULER.submit, " + request.cache_salt", ""),
+    "the adapter names no page": (SCHEDULER.submit, ".encode() + seed", ".encode() and seed"),
     "stale results are kept": (SCHEDULER.commit, "sequence.epoch == epoch", "sequence.pages"),
     "followers never wake": (PREFILL.admit, "self.add(woken)", "pass"),
     "a wrong draft stands": (SCHEDULER._verify, "guess != events[-1].token", "False"),

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sharkrun.export import ops
-from sharkrun.export.kernels import lookup, selection, spans
+from sharkrun.export import experts, lora, ops
+from sharkrun.export.kernels import adaptation, lookup, norm, routing, selection, spans
 from sharkrun.export.kernels.cpu import attention as cpu_attention
 from sharkrun.export.kernels.cpu import embedding as cpu_embedding
 from sharkrun.export.kernels.cpu import probes as cpu_probes
@@ -23,7 +23,19 @@ Launch = Callable[[ops.Stage, Sequence[Any]], Any]
 
 # Each takes the team, the stage, its arguments and then its results.
 _Kernels = dict[type[ops.Stage], Callable[..., None]]
-_SHARED: _Kernels = {ops.Take: lookup.take, ops.Select: selection.select, spans.Merge: spans.merge}
+_SHARED: _Kernels = {
+    ops.Take: lookup.take,
+    ops.AddPositions: lookup.add_positions,
+    ops.Norm: norm.normalise,
+    ops.Select: selection.select,
+    spans.Merge: spans.merge,
+    experts.Route: routing.route,
+    experts.Group: routing.group,
+    experts.Spread: routing.spread,
+    experts.Blend: routing.blend,
+    lora.Adapt: adaptation.adapt,
+    lora.AdaptInPlace: adaptation.adapt,
+}
 _CPU: _Kernels = _SHARED | {
     ops.Embed: cpu_embedding.embed,
     ops.Project: lambda team, *parts: cpu_product.project(team, Projection.of(*parts)),
@@ -51,9 +63,9 @@ def lower(
 ) -> Any:
     """Launches the stages of an op. A GPU's `decode` is tuned for few rows, `prefill` for many."""
     if isinstance(op, ops.Project) and entry_point == "prefill" and not target.isa:
-        x, norm, *rest = given
+        x, weight, *rest = given
         slices = product.Slices(op.matrix, target)
-        prepared = launch(product.Prepare(op, slices.num_steps * slices.step_words), (x, norm))
+        prepared = launch(product.Prepare(op, slices.num_steps * slices.step_words), (x, weight))
         return launch(product.Tiled(op), (prepared, None, *rest))
     if isinstance(op, ops.Attend) and op.one_token_rows:
         parts, cache = launch(spans.Spans(op), given)

@@ -1,10 +1,11 @@
 """Picking rows by index, for any target."""
 
 from sharkrun.export.kernels.builder import Buffer
+from sharkrun.export.kernels.paged import find_row
 from sharkrun.export.kernels.team import Team
 from sharkrun.export.kernels.values import INDEX, Value
-from sharkrun.export.ops import Embed, Take
-from sharkrun.runtime.signature import PICKED_WIDTH, Pick, Picked
+from sharkrun.export.ops import AddPositions, Embed, Take
+from sharkrun.runtime.signature import PICKED_WIDTH, Pick, Picked, Row
 
 
 def token_at(op: Embed, tokens: Buffer, previous: Buffer, row: Value) -> Value:
@@ -19,3 +20,16 @@ def take(team: Team, op: Take, x: Buffer, picks: Buffer, out: Buffer) -> None:
     source = picks[row * len(Pick) + Pick.SOURCE].clamp(0, x.size(0) - 1).to(INDEX)
     with team.across(width) as strip:
         team.store(out, row * width, strip, team.load(x, source * width, strip))
+
+
+def add_positions(
+    team: Team, op: AddPositions, x: Buffer, rows: Buffer, table: Buffer, out: Buffer
+) -> None:
+    width = x.fixed(1)
+    (token,) = team.grid(x.size(0))
+    row = find_row(team, rows, lambda row: rows[row * rows.size(1) + Row.OFFSET], token)
+    start, offset = (rows[row * rows.size(1) + field] for field in (Row.START, Row.OFFSET))
+    position = (start + token - offset).clamp(0, table.fixed(0) - 1).to(INDEX)
+    with team.across(width) as strip:
+        total = team.load(x, token * width, strip) + team.load(table, position * width, strip)
+        team.store(out, token * width, strip, total)

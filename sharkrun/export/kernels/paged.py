@@ -71,5 +71,12 @@ def first_seen(position: Value, window: int) -> Value:
     return (position - (window - 1)).max(0) if window else position * 0
 
 
+def pairings(dim: int, angles: Buffer | None) -> list[tuple[int, int, Buffer | None]]:
+    """The part of a head that turns and the part that does not: a start, and half a length."""
+    turning = angles.fixed(1) if angles else 0
+    parts = (0, turning // 2, angles), (turning, (dim - turning) // 2, None)
+    return [part for part in parts if part[1]]
+
+
 def rotate(team: Team, low: Value, high: Value, cos: Value, sin: Value) -> tuple[Value, Value]:
     return team.fma(low, cos, high * (sin * -1.0)), team.fma(high, cos, low * sin)

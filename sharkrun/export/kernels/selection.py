@@ -1,11 +1,12 @@
 """The kernel that turns a row of logits into a token, for any target. It never sorts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from sharkrun.export.draw import scramble
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.team import LOWEST, Strip, Team
-from sharkrun.export.kernels.values import F32, I32, INDEX, Value
+from sharkrun.export.kernels.values import F32, I32, INDEX, Size, Value
 from sharkrun.export.ops import Select
 from sharkrun.runtime.signature import MAX_TOP, PICKED_WIDTH, Edit, Pick, Picked
 
@@ -18,7 +19,7 @@ def select(
     (index,) = team.grid(logits.size(0))
     fields = index.min(picks.size(0) - 1) * len(Pick)
     pick = {field: picks[fields + field] for field in Pick}
-    model, row = _Row(team, logits, index), _Row(team, work, index)
+    model, row = Scores(team, logits, index), Scores(team, work, index)
 
     token = kernel.variable(pick[Pick.TARGET].min(model.size - 1))
     with kernel.when(token < 0):
@@ -31,7 +32,9 @@ def select(
     _report(model, token, pick[Pick.NUM_TOP], out, index * PICKED_WIDTH)
 
 
-class _Row:
+class Scores:
+    """One row of a buffer."""
+
     def __init__(self, team: Team, buffer: Buffer, index: Value) -> None:
         self.team, self.buffer, self.size = team, buffer, buffer.fixed(1)
         self.base = index * self.size
@@ -59,6 +62,23 @@ class _Row:
         top = team.reduce(highest, Value.max)
         return top, team.reduce(highest.equals(top).where(token, self.size - 1), Value.min)
 
+    @contextmanager
+    def ranked(self, highest: Value, count: Size) -> Iterator[tuple[Value, Value, Value]]:
+        """A loop over the best few, which gives each one's rank, score and index."""
+        kernel = self.team.kernel
+        last_score, last_index = kernel.variable(highest), kernel.variable(-1, I32)
+
+        def after_last(strip: Strip) -> Value:
+            score = self.load(strip)
+            tied = score.equals(last_score) & (strip.index > last_index)
+            return ((score < last_score) | tied).where(score, LOWEST)
+
+        with kernel.loop(0, count) as rank:
+            score, index = self.best(after_last)
+            last_score.set(score)
+            last_index.set(index)
+            yield rank, score, index
+
     def floor(self, term: Callable[[Value], Value], goal: Value) -> Value:
         """The highest weight such that the terms of the weights from it up add to `goal`.
 
@@ -73,7 +93,7 @@ class _Row:
         return found.view(F32).min(1.0)
 
 
-def _mask(model: _Row, row: _Row, mask: Value, masks: Buffer) -> None:
+def _mask(model: Scores, row: Scores, mask: Value, masks: Buffer) -> None:
     team = row.team
     base = mask.clamp(0, masks.size(0) - 1).to(INDEX) * masks.fixed(1)
     with team.across(row.size) as strip:
@@ -82,7 +102,7 @@ def _mask(model: _Row, row: _Row, mask: Value, masks: Buffer) -> None:
         row.store(strip, allowed.where(model.load(strip), LOWEST))
 
 
-def _edit(row: _Row, pick: dict[Pick, Value], edits: Buffer) -> None:
+def _edit(row: Scores, pick: dict[Pick, Value], edits: Buffer) -> None:
     first = pick[Pick.FIRST_EDIT].clamp(0, edits.size(0))
     stop = first + pick[Pick.NUM_EDITS].clamp(0, edits.size(0) - first)
     with row.team.alone(), row.team.kernel.loop(first.to(INDEX), stop.to(INDEX)) as index:
@@ -93,7 +113,7 @@ def _edit(row: _Row, pick: dict[Pick, Value], edits: Buffer) -> None:
         row.buffer[at] = (old > LOWEST).where(new.max(LOWEST), old)
 
 
-def _draw(row: _Row, pick: dict[Pick, Value], highest: Value) -> Value:
+def _draw(row: Scores, pick: dict[Pick, Value], highest: Value) -> Value:
     team, kernel = row.team, row.team.kernel
     with team.across(row.size) as strip:
         logit = row.load(strip)
@@ -121,7 +141,7 @@ def _draw(row: _Row, pick: dict[Pick, Value], highest: Value) -> Value:
     return row.best(score)[1]
 
 
-def _report(model: _Row, token: Value, num_top: Value, out: Buffer, base: Value) -> None:
+def _report(model: Scores, token: Value, num_top: Value, out: Buffer, base: Value) -> None:
     team, kernel = model.team, model.team.kernel
     highest, _ = model.best(model.load)
     log_total = model.total(lambda logit: team.exp(logit - highest)).math("log")
@@ -135,17 +155,7 @@ def _report(model: _Row, token: Value, num_top: Value, out: Buffer, base: Value)
         with kernel.loop(Picked.TOP_TOKENS, PICKED_WIDTH) as at:
             out[base + at] = 0
 
-    last_logit, last_token = kernel.variable(highest), kernel.variable(-1, I32)
-
-    def after_last(strip: Strip) -> Value:
-        logit = model.load(strip)
-        tied = logit.equals(last_logit) & (strip.index > last_token)
-        return ((logit < last_logit) | tied).where(logit, LOWEST)
-
-    with kernel.loop(0, num_top.clamp(0, min(MAX_TOP, model.size)).to(INDEX)) as rank:
-        logit, found = model.best(after_last)
-        last_logit.set(logit)
-        last_token.set(found)
-        with team.alone():
-            out[base + Picked.TOP_TOKENS + rank] = found
-            out[base + Picked.TOP_LOGPROBS + rank] = logprob(logit)
+    count = num_top.clamp(0, min(MAX_TOP, model.size)).to(INDEX)
+    with model.ranked(highest, count) as (rank, logit, found), team.alone():
+        out[base + Picked.TOP_TOKENS + rank] = found
+        out[base + Picked.TOP_LOGPROBS + rank] = logprob(logit)

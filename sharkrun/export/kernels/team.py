@@ -60,6 +60,14 @@ class Team(ABC):
         """One scalar for the whole team, combined in a fixed order. All lanes must call it."""
 
     @abstractmethod
+    def sum_columns(self, value: Value, into: Buffer, start: Value) -> None:
+        """Stores 16 sums, each of every 16th lane, for the whole team to read."""
+
+    @abstractmethod
+    def each(self, count: int) -> Iterator[Value]:
+        """Deals out indexes for scalar work. What it writes can be read after the loop."""
+
+    @abstractmethod
     def alone(self) -> AbstractContextManager[None]:
         """Scalar code run once, after the team's earlier writes and before its later reads."""
 
@@ -78,6 +86,14 @@ class Team(ABC):
 
     def sum(self, value: Value) -> Value:
         return self.reduce(value, Value.__add__)
+
+    def inverse_rms(self, length: int, epsilon: float, read: Callable[[Strip], Value]) -> Value:
+        """`read` gives zero outside the run."""
+        squares = self.variable(0.0)
+        with self.across(length) as strip:
+            x = read(strip)
+            squares.set(self.fma(x, x, squares))
+        return 1.0 / self.fma(self.sum(squares), 1 / length, epsilon).math("sqrt")
 
     def fma(self, a: Value, b: Operand, c: Operand) -> Value:
         """Write every `a * b + c` with this. Left to itself, LLVM fuses some and not others."""

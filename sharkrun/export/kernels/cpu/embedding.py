@@ -17,7 +17,7 @@ def embed(
     token = token_at(op, tokens, previous, row).to(INDEX)
     with team.across(matrix.inputs) as strip:
         values = _read(team, matrix, weight, token, strip.keep(strip.index, 0))
-        team.store(out, row * matrix.inputs, strip, values)
+        team.store(out, row * matrix.inputs, strip, values * op.scale)
 
 
 def _read(team: CpuTeam, matrix: Matrix, words: Buffer, column: Value, index: Value) -> Value:

@@ -6,6 +6,8 @@ whatever tile it falls in. For q8 weights rows are rounded block by block to 16-
 for q4 to 8-bit ones.
 """
 
+from functools import partial
+
 from sharkrun.export.kernels.builder import Variable
 from sharkrun.export.kernels.cpu.dots import PairDot, QuadDot
 from sharkrun.export.kernels.cpu.team import LANES, CpuTeam
@@ -25,8 +27,8 @@ _RUN_PAIRS, _BAND_ROWS, _GROUPS_EACH = 32, 32, 4
 def project(team: CpuTeam, job: Projection) -> None:
     kernel, matrix, streams = team.kernel, job.op.matrix, team.isa.streams
     product = (_IntegerProduct if matrix.is_quantised else _FloatProduct)(team, job)
-    num_rows, num_pairs, band_size = job.x.size(0), matrix.num_tiles // 2, product.band_size
-    num_bands = (num_rows + (band_size - 1)) // band_size
+    num_pairs, band_size = matrix.num_tiles // 2, product.band_size
+    num_bands = job.num_bands(band_size)
     # Every run prepares its band again and starts on cold memory, so runs are long, and the
     # workers get the same number each. Bands take the place of runs, where there are enough.
     workers, longest = kernel.num_workers(), _RUN_PAIRS * streams
@@ -34,8 +36,7 @@ def project(team: CpuTeam, job: Projection) -> None:
     num_runs = num_runs.min((workers * _GROUPS_EACH + num_bands - 1) // num_bands)
     band, run = team.grid(num_bands, num_runs)
 
-    first_row = band * band_size
-    height = (num_rows - first_row).min(band_size)
+    first_row, height, first_tile = job.band(team, band, band_size)
     with kernel.loop(0, height) as row:
         product.prepare(row, first_row + row)
 
@@ -46,7 +47,7 @@ def project(team: CpuTeam, job: Projection) -> None:
     def multiply(row: Value, num_rows: int, pair: Value) -> None:
         together = 2 if 2 * num_rows <= product.tile_size and has_two_streams else 1
         with kernel.loop(0, 2, together) as side:
-            tiles = [pair * 2 + side + t for t in range(together)]
+            tiles = [first_tile + pair * 2 + side + t for t in range(together)]
             totals = product.multiply(row, num_rows, tiles, is_spread=False)
             for (r, t), total in totals.items():
                 sums[((row + r) * 2 + side + t) * TILE] = total
@@ -66,7 +67,7 @@ def project(team: CpuTeam, job: Projection) -> None:
         apart = height.equals(1).where((last - first) // streams, 0)
         with kernel.loop(first, first + apart) as pair:
             with kernel.loop(0, 2) as side:
-                tiles = [(pair + apart * t) * 2 + side for t in range(streams)]
+                tiles = [first_tile + (pair + apart * t) * 2 + side for t in range(streams)]
                 totals = product.multiply(height * 0, 1, tiles, is_spread=True)
                 for (_, t), total in totals.items():
                     sums[(side + t * 2) * TILE] = total
@@ -112,11 +113,9 @@ class _Product:
     def norm_scale(self, source: Value) -> Value | None:
         if not self.job.norm:
             return None
-        team, inputs, squares = self.team, self.matrix.inputs, self.team.variable(0.0)
-        with team.across(inputs) as strip:
-            x = team.load(self.job.x, source * inputs, strip)
-            squares.set(team.fma(x, x, squares))
-        return 1.0 / team.fma(team.sum(squares), 1 / inputs, self.job.op.norm_epsilon).math("sqrt")
+        inputs = self.matrix.inputs
+        read = partial(self.team.load, self.job.x, source * inputs)
+        return self.team.inverse_rms(inputs, self.job.op.norm_epsilon, read)
 
     def ahead(self, offset: Value, num_tiles: int, is_spread: bool) -> Value:
         """How far on to prefetch from this offset in a tile, skipping one read beside it."""

@@ -2,7 +2,7 @@
 
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.cpu.team import CpuTeam
-from sharkrun.export.kernels.paged import locate, rotate
+from sharkrun.export.kernels.paged import Place, locate, pairings, rotate
 from sharkrun.export.kernels.values import Value
 from sharkrun.export.ops import RotateAndStore
 
@@ -14,24 +14,25 @@ def rotate_and_store(
     cache: Buffer,
     rows: Buffer,
     layer: Value,
-    angles: Buffer,
+    angles: Buffer | None,
     out: Buffer,
 ) -> None:
-    kernel, paging = team.kernel, op.paging
-    dim, half = paging.head_dim, paging.head_dim // 2
+    kernel, paging, dim = team.kernel, op.paging, op.paging.head_dim
     # Neighbouring tokens' keys share cache lines, so one thread should write them.
     batch = 16
     (group,) = team.grid((qkv.size(0) + (batch - 1)) // batch)
 
-    with kernel.loop(group * batch, (group * batch + batch).min(qkv.size(0))) as token:
-        place = locate(team, op, token, cache, rows, layer)
-        source, turn = token * qkv.fixed(1), place.position.min(angles.fixed(0) - 1) * dim
+    def store(token: Value, place: Place, first: int, half: int, angles: Buffer | None) -> None:
+        source, sides = token * qkv.fixed(1), (first, first + half)
         with team.across(half) as strip:
-            cos, sin = (team.load(angles, turn + at, strip) for at in (0, half))
+            if angles:
+                turn = place.position.min(angles.fixed(0) - 1) * (2 * half)
+                cos, sin = (team.load(angles, turn + at, strip) for at in sides)
 
             def rotated(head: Value) -> dict[int, Value]:
-                low, high = (team.load(qkv, source + head * dim + at, strip) for at in (0, half))
-                return dict(zip((0, half), rotate(team, low, high, cos, sin), strict=True))
+                low, high = (team.load(qkv, source + head * dim + at, strip) for at in sides)
+                both = rotate(team, low, high, cos, sin) if angles else (low, high)
+                return dict(zip(sides, both, strict=True))
 
             with kernel.loop(0, op.num_heads) as head:
                 for at, query in rotated(head).items():
@@ -44,3 +45,8 @@ def rotate_and_store(
                     team.scatter(cache, keys + at * stride, stride, strip, key)
                     value = team.narrow(team.load(qkv, value_source + at, strip), paging.kind)
                     team.store(cache, values + at, strip, value)
+
+    with kernel.loop(group * batch, (group * batch + batch).min(qkv.size(0))) as token:
+        place = locate(team, op, token, cache, rows, layer)
+        for pairing in pairings(dim, angles):
+            store(token, place, *pairing)

@@ -1,5 +1,6 @@
 """A CPU's team is one thread's vector."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from sharkrun.export.kernels.builder import Buffer
@@ -50,6 +51,13 @@ class CpuTeam(Team):
 
     def reduce(self, value: Value, combine: Combine) -> Value:
         return value.reduce(combine)
+
+    def sum_columns(self, value: Value, into: Buffer, start: Value) -> None:
+        into[start] = value
+
+    def each(self, count: int) -> Iterator[Value]:
+        with self.kernel.loop(0, count) as index:
+            yield index
 
     def alone(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -7,6 +7,7 @@ and add the slices in order, so a row gets the same bits from either.
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +15,7 @@ from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.gpu.matrix import MatrixUnit, Panel, Sums, Words, choose
 from sharkrun.export.kernels.gpu.team import GpuTeam, fold
 from sharkrun.export.kernels.gpu.weights import RUN, Weights
-from sharkrun.export.kernels.projection import Projection
+from sharkrun.export.kernels.projection import Band, Projection
 from sharkrun.export.kernels.team import Strip
 from sharkrun.export.kernels.values import F32, I32, INDEX, Value, vector
 from sharkrun.export.ops import Project, Shapes, Stage
@@ -67,17 +68,29 @@ class Tiled(Stage):
 
 def stream(team: GpuTeam, job: Projection) -> None:
     """A workgroup takes a band of rows and a pair of tiles, and each of its waves a slice."""
-    kernel, matrix = team.kernel, job.op.matrix
-    slices = Slices(matrix, team.target)
-    columns = slices.instruction.columns
-    band_size = columns if columns > 1 else _PLAIN_BAND
+    slices = Slices(job.op.matrix, team.target)
+    size = slices.instruction.columns if slices.instruction.columns > 1 else _PLAIN_BAND
     # Bands go fastest, so that all but the first find the weights in the cache.
-    num_bands = (job.x.size(0) + (band_size - 1)) // band_size
-    band, pair = (each.to(I32) for each in team.grid(num_bands, matrix.num_tiles // 2))
-    unit = MatrixUnit(team, matrix.kind)
-    first_row, first_step = band * band_size, unit.wave * slices.length
-    height = (job.x.size(0).to(I32) - first_row).min(band_size)
-    ahead = _Ahead(unit, job, pair, first_step)
+    index, pair = team.grid(job.num_bands(size), job.op.matrix.num_tiles // 2)
+    band = Band(*(each.to(I32) for each in job.band(team, index, size)))
+    with _unless_empty(team, job, band):
+        _stream_band(team, job, slices, band, size, pair.to(I32))
+
+
+def _unless_empty(team: GpuTeam, job: Projection, band: Band) -> AbstractContextManager[None]:
+    return team.kernel.when(band.height > 0) if job.groups else nullcontext()
+
+
+def _stream_band(
+    team: GpuTeam, job: Projection, slices: Slices, band: Band, band_size: int, pair: Value
+) -> None:
+    kernel, columns, unit = (
+        team.kernel,
+        slices.instruction.columns,
+        MatrixUnit(team, job.op.matrix.kind),
+    )
+    (first_row, height, first_tile), first_step = band, unit.wave * slices.length
+    ahead = _Ahead(unit, job, first_tile + pair * 2, first_step)
     inputs = _Inputs(unit, job.op, job.x, job.norm, first_row, height, band_size)
     rows = [inputs.row((unit.column + at).min(height - 1)) for at in range(0, band_size, columns)]
 
@@ -99,7 +112,7 @@ def stream(team: GpuTeam, job: Projection) -> None:
             sum((shared[item + (at + tile)] for at in range(0, slices.count * size, size)), 0.0)
             for tile in (0, size // 2)
         ]
-        _finish(team, job, first_row + item // TILE, pair, item % TILE, both)
+        _finish(team, job, band, item // TILE, pair, item % TILE, both)
 
 
 def prepare(team: GpuTeam, stage: Prepare, x: Buffer, norm: Buffer | None, out: Buffer) -> None:
@@ -121,15 +134,18 @@ def tiled(team: GpuTeam, job: Projection) -> None:
     slices = Slices(job.op.matrix, team.target)
     fragments = min(32 // slices.instruction.num_sums, 16)
     large, small = _Block(slices, 4, fragments), _Block(slices, 2, fragments // 4)
-    down = [(job.x.size(0) + (each.height - 1)) // each.height for each in (large, small)]
+    down = [job.num_bands(each.height) for each in (large, small)]
     across = [kernel.constant(-(-num_pairs // each.num_pairs), INDEX) for each in (large, small)]
-    is_large = (down[0] * across[0] >= _ENOUGH_WORKGROUPS) & (job.x.size(0) > small.height)
-    place = [each.to(I32) for each in team.grid(is_large.where(*down), is_large.where(*across))]
+    is_tall = job.x.size(0) > small.height * job.op.matrix.count
+    is_large = (down[0] * across[0] >= _ENOUGH_WORKGROUPS) & is_tall
+    index, column = team.grid(is_large.where(*down), is_large.where(*across))
     unit = MatrixUnit(team, job.op.matrix.kind)
     panel = Panel(unit, large.height, 2 * slices.step)
     for block, is_chosen in ((large, is_large), (small, is_large.equals(0))):
         with kernel.when(is_chosen):
-            block.compute(unit, job, panel, *place)
+            band = Band(*(each.to(I32) for each in job.band(team, index, block.height)))
+            with _unless_empty(team, job, band):
+                block.compute(unit, job, panel, band, column.to(I32))
 
 
 class _Block:
@@ -142,14 +158,15 @@ class _Block:
         self.height = THREADS // slices.instruction.wave // num_pairs * self.wave_height
 
     def compute(
-        self, unit: MatrixUnit, job: Projection, panel: Panel, down: Value, across: Value
+        self, unit: MatrixUnit, job: Projection, panel: Panel, band: Band, across: Value
     ) -> None:
         team, kernel, slices = unit.team, unit.kernel, self.slices
         pair = across * self.num_pairs + unit.wave % self.num_pairs
-        top, own_top = down * self.height, unit.wave // self.num_pairs * self.wave_height
+        top, own_top = band.first_row, unit.wave // self.num_pairs * self.wave_height
         tops = [own_top + at for at in range(0, self.wave_height, slices.instruction.columns)]
         zero = kernel.constant(0, I32)
-        ahead = _Ahead(unit, job, pair.min(job.op.matrix.num_tiles // 2 - 1), zero)
+        first_tile = band.first_tile + (pair * 2).min(job.op.matrix.num_tiles - 2)
+        ahead = _Ahead(unit, job, first_tile, zero)
         self._stash(unit, panel, zero, self._fetch(team, job, top, zero))
 
         totals = unit.zeros(2, self.num_fragments)
@@ -169,7 +186,7 @@ class _Block:
         with kernel.loop(0, self.wave_height, slices.instruction.columns) as at:
             for register, (column, row) in enumerate(unit.places):
                 both = [totals[tile, 0][register] for tile in (0, 1)]
-                _finish(team, job, top + own_top + at + row, pair, column, both)
+                _finish(team, job, band, own_top + at + row, pair, column, both)
             for tile, fragment in itertools.product((0, 1), range(1, self.num_fragments)):
                 for ahead_of, total in zip(
                     totals[tile, fragment - 1], totals[tile, fragment], strict=True
@@ -199,8 +216,8 @@ class _Block:
 class _Ahead:
     """A pair of tiles, loaded one step before their use."""
 
-    def __init__(self, unit: MatrixUnit, job: Projection, pair: Value, step: Value) -> None:
-        self._unit, self._pair = unit, pair
+    def __init__(self, unit: MatrixUnit, job: Projection, first_tile: Value, step: Value) -> None:
+        self._unit, self._tiles = unit, (first_tile, first_tile + 1)
         self._weights = Weights(unit.team, job.op.matrix, job.shards)
         self._runs = [[unit.kernel.variable(word) for word in run] for run in self._load(step)]
 
@@ -213,7 +230,7 @@ class _Ahead:
         return [operands[: len(held) // 2], operands[len(held) // 2 :]]
 
     def _load(self, step: Value) -> list[Words]:
-        unit, tiles = self._unit, (self._pair * 2, self._pair * 2 + 1)
+        unit, tiles = self._unit, self._tiles
         run = step * unit.instruction.num_parts + unit.part
         return [self._weights.load(tile, column, run) for tile in tiles for column in unit.rows]
 
@@ -285,11 +302,17 @@ def _add(totals: Sums, sums: Sums) -> None:
 
 
 def _finish(
-    team: GpuTeam, job: Projection, row: Value, pair: Value, column: Value, both: Sequence[Any]
+    team: GpuTeam,
+    job: Projection,
+    band: Band,
+    row: Value,
+    pair: Value,
+    column: Value,
+    both: Sequence[Any],
 ) -> None:
     matrix = job.op.matrix
     tiles = [(pair, both)] if matrix.gated else [(pair * 2 + t, [both[t]]) for t in (0, 1)]
     for tile, sums in tiles:
         index = tile * TILE + column
-        with team.kernel.when((row < job.x.size(0)) & (index < matrix.outputs)):
-            job.finish(team, row.to(INDEX), Strip(index, index, None), sums)
+        with team.kernel.when((row < band.height) & (index < matrix.outputs)):
+            job.finish(team, (band.first_row + row).to(INDEX), Strip(index, index, None), sums)

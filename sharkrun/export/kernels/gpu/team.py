@@ -1,12 +1,13 @@
 """A GPU's team is a workgroup's threads."""
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.dispatch import Kernel
 from sharkrun.export.kernels.team import Combine, Strip, Team
-from sharkrun.export.kernels.values import I32, INDEX, Size, Type, Value
+from sharkrun.export.kernels.values import I32, INDEX, Size, Value
 from sharkrun.export.targets import Target
 
 _GATHERERS = 16  # Threads that do the first half of a reduction.
@@ -23,7 +24,7 @@ class GpuTeam(Team):
         if target.family == "cuda":
             # Or ptxas saves registers, for an occupancy that we lack, by putting loads off.
             self.kernel.attributes.append(f"nvvm.minctasm = {max(256 // threads, 1)} : i32")
-        self._exchange: dict[Type, tuple[Buffer, Buffer]] = {}
+        self._exchange = functools.cache(self.kernel.local)
 
     def grid(self, *counts: Size) -> list[Value]:
         place = self.kernel.grid(*counts)
@@ -58,19 +59,26 @@ class GpuTeam(Team):
         wide, first = self.kernel.view(buffer, buffer.element * lanes), start // lanes
         return [each for at in range(count // lanes) for each in wide[first + at].elements()]
 
+    def each(self, count: int) -> Iterator[Value]:
+        yield from (item.to(INDEX) for item in self.shares(count))
+        self.barrier()
+
     def reduce(self, value: Value, combine: Combine) -> Value:
-        if value.type not in self._exchange:
-            every, some = (self.kernel.local(n, value.type) for n in (self.width, _GATHERERS))
-            self._exchange[value.type] = every, some
-        every, some = self._exchange[value.type]
+        some = self._exchange(_GATHERERS, value.type)
+        self._gather(value, combine, some, 0)
+        return fold([some[at] for at in range(_GATHERERS)], combine)
+
+    def sum_columns(self, value: Value, into: Buffer, start: Value) -> None:
+        self._gather(value, Value.__add__, into, start)
+
+    def _gather(self, value: Value, combine: Combine, into: Buffer, start: Size) -> None:
+        every = self._exchange(self.width, value.type)
         every[self.lane] = value
         self.barrier()
         for lane in self.shares(_GATHERERS):
-            some[lane] = fold(
-                [every[lane + at] for at in range(0, self.width, _GATHERERS)], combine
-            )
+            column = [every[lane + at] for at in range(0, self.width, _GATHERERS)]
+            into[lane + start] = fold(column, combine)
         self.barrier()
-        return fold([some[at] for at in range(_GATHERERS)], combine)
 
     @contextmanager
     def alone(self) -> Iterator[None]:

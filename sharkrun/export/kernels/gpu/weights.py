@@ -87,4 +87,4 @@ def embed(team: GpuTeam, op: Embed, tokens: Buffer, previous: Buffer, *rest: Buf
         for at, value in enumerate(weights.floats(weights.load(token // TILE, token % TILE, run))):
             index = (run * RUN + at).to(INDEX)
             with team.kernel.when(index < inputs):
-                out[row * inputs + index] = value
+                out[row * inputs + index] = value * op.scale

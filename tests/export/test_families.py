@@ -1,0 +1,223 @@
+"""Each family against transformers. `-s` shows the measured differences."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from sharkrun import Engine, Request, Sampling, SharkrunError
+from sharkrun.export.assemble import assemble
+from sharkrun.export.config import Config
+from sharkrun.export.models import describe
+from sharkrun.export.options import ExportOptions
+from sharkrun.export.origin import from_checkpoint
+from sharkrun.export.target_names import parse_target
+from tests.families import FAMILIES, bundle, make_model, randomised, save_adapter, saved
+from tests.support import (
+    edit_json,
+    exported,
+    random_prompts,
+    reference_logprobs,
+    scratch,
+    vulkan_device,
+)
+
+SLOW = [pytest.mark.slow]
+IN_CI = {"cpu": FAMILIES.keys() - {"mistral", "qwen2", "qwen3"}, "vulkan": {"qwen3_moe"}}
+
+
+@pytest.mark.parametrize(
+    ("family", "target"),
+    [
+        pytest.param(family, target, marks=[] if family in IN_CI[target] else SLOW)
+        for target in IN_CI
+        for family in FAMILIES
+    ],
+)
+def test_chunked_prefill_and_decode_match_transformers_and_peft(family, target, tmp_path):
+    if target == "vulkan":
+        vulkan_device()
+    _, model = saved(family)
+    is_sparse = family in ("mixtral", "qwen3_moe")
+    modules = ["q_proj", "v_proj", "o_proj"] if is_sparse else "all-linear"
+    models = {None: model, "a": save_adapter(model, tmp_path, r=5, target_modules=modules)}
+    sampling = Sampling(max_tokens=20, ignore_eos=True, logprobs=0, temperature=1, seed=0)
+    requests = [
+        Request(prompt, sampling, adapter=adapter)
+        for prompt, adapter in zip(random_prompts([150, 3, 30]), (None, None, "a"), strict=True)
+    ]
+    with Engine.load(bundle(family, target), token_budget=37, lora={"a": tmp_path}) as engine:
+        together, worst = engine.generate(requests), 0
+        for request, result in zip(requests, together, strict=True):
+            (choice,) = result.choices
+            want = reference_logprobs(models[request.adapter], request.prompt, choice.token_ids)
+            error = want[range(20), choice.token_ids] - torch.tensor(choice.logprobs)
+            worst = max(worst, error.abs().max().item())
+            assert engine.generate([request])[0].choices == [choice]
+    print(f"\n{family} on {target}: largest difference in log-probability {worst:.1e}")
+    assert worst < 2e-3
+
+
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param("openai-community/gpt2", marks=SLOW)]
+)
+def test_a_real_gpt2_gives_the_greedy_tokens_of_transformers(name):
+    texts = ["The harbour town woke early, and", "In 1905, " + "a physicist wrote that " * 40]
+    with Engine.load(exported(name)) as engine:
+        results = engine.generate(texts, Sampling(max_tokens=40, ignore_eos=True))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name).eval()
+    for text, result in zip(texts, results, strict=True):
+        tokens = result.choices[0].token_ids
+        assert result.prompt_token_ids == tokenizer(text)["input_ids"]
+        assert (
+            reference_logprobs(model, result.prompt_token_ids, tokens).argmax(1).tolist() == tokens
+        )
+
+
+def uncompiled(folder, **options):
+    """The manifest, whose known answer comes from the ops' torch definitions."""
+    origin = from_checkpoint(str(folder), ExportOptions(kv="f32", **options))
+    return assemble(
+        scratch() / "m.vmfb", origin, parse_target("cpu"), lambda _: b"", lambda *_: None
+    )
+
+
+def assert_matches(manifest, model):
+    known = manifest.known_answer
+    with torch.no_grad():
+        want = model(torch.tensor([known.tokens])).logits[0, -len(known.logits) :, known.columns]
+    torch.testing.assert_close(torch.tensor(known.logits), want, atol=2e-4, rtol=1e-4)
+
+
+def reloaded(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+
+
+OLD_GEMMA = {"rope_theta": 5e4, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}
+OLD_GEMMA |= {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+OLD_PHI = {"type": "su", "short_factor": [2.0] * 9, "long_factor": [3.0] * 9}
+
+
+@pytest.mark.parametrize(
+    ("family", "removed", "changes"),
+    [
+        *((family, [], {}) for family in FAMILIES),
+        ("llama", ["rope_parameters"], {"transformers_version": "4.31.0.dev0"}),
+        ("mistral", [], {"sliding_window": None}),
+        ("mistral", [], {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("qwen2", ["layer_types"], {}),
+        ("qwen2", ["layer_types"], {"use_sliding_window": False}),
+        ("qwen3_moe", [], {"norm_topk_prob": True, "use_sliding_window": False}),
+        ("gemma3_text", ["rope_parameters", "layer_types"], OLD_GEMMA),
+        (
+            "phi3",
+            ["rope_parameters", "partial_rotary_factor"],
+            {"rope_theta": 1e4, "rope_scaling": OLD_PHI},
+        ),
+    ],
+)
+def test_a_config_is_read_as_transformers_reads_it(family, removed, changes, tmp_path):
+    folder = shutil.copytree(saved(family)[0], tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {name: value for name, value in config.items() if name not in removed}
+    (folder / "config.json").write_text(json.dumps(kept))
+    manifest = uncompiled(folder)
+    assert_matches(manifest, reloaded(folder))
+    assert any("no rope_theta" in note for note in manifest.notes) == (
+        family == "llama" and bool(removed)
+    )
+
+
+def test_a_long_context_takes_phi3s_long_factors(tmp_path):
+    model = make_model("phi3", original_max_position_embeddings=10)
+    model.save_pretrained(tmp_path)
+    assert uncompiled(tmp_path).max_context == 10
+    assert_matches(uncompiled(tmp_path, max_context=50), model)
+
+
+def test_gemma3s_text_model_is_found_beside_its_vision_model(tmp_path):
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
+    config = transformers.Gemma3Config(
+        text_config=saved("gemma3_text")[1].config.to_dict(),
+        vision_config=vision,
+        mm_tokens_per_image=4,
+    )
+    model = randomised(transformers.Gemma3ForConditionalGeneration(config))
+    model.save_pretrained(tmp_path)
+    assert_matches(uncompiled(tmp_path), model)
+
+
+# Settings of transformers that concern training, generation or bookkeeping.
+INERT = {
+    *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
+    *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_setting_that_transformers_declares_is_looked_at(family, monkeypatch):
+    asked = set()
+
+    class Watched(dict):
+        def get(self, name, default=None):
+            asked.add(name)
+            return super().get(name, default)
+
+    def watch(config, name, value):
+        vars(config)[name] = Watched(value) if name == "settings" else value
+
+    monkeypatch.setattr(Config, "__setattr__", watch)
+    config = saved(family)[1].config
+    describe(Config(config.to_dict()))
+    declared = type(config).__annotations__.keys() - INERT - asked
+    inert = ("_token_id", "dropout", "pdrop")
+    assert [n for n in declared if not (n.endswith(inert) or n.startswith("summary_"))] == []
+    assert "hidden_size" in asked or "n_embd" in asked
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
+        ("gpt2", {"activation_function": "gelu"}, "activation_function"),
+        ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("qwen3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "not 'dynamic'"),
+        ("qwen3", {"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "llama_4_scaling"),
+        ("qwen3", {"rope_parameters": None}, "does not give rope_theta"),
+        ("qwen3", {"is_causal": False}, "is_causal"),
+        ("qwen3", {"model_type": "llama"}, "self_attn.k_norm.weight, which a model of this"),
+        ("qwen3_moe", {"num_experts_per_tok": 17}, "num_experts_per_tok"),
+        ("mixtral", {"num_local_experts": 5}, "implies (5, 72)"),
+        ("phi3", {"rope_scaling": OLD_PHI | {"long_factor": [1]}, "rope_theta": 1e4}, "_factor"),
+    ],
+)
+def test_what_would_change_the_numbers_is_refused_by_name(family, changes, message, tmp_path):
+    folder = shutil.copytree(saved(family)[0], tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(SharkrunError) as caught:
+        uncompiled(folder)
+    assert message in str(caught.value)
+
+
+@pytest.mark.parametrize("head", ["absent", "the same", "another"])
+def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(head, tmp_path):
+    folder = shutil.copytree(saved("llama")[0], tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    if head != "absent":
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"] * (1 + (head == "another"))
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    manifest = uncompiled(folder)
+    assert manifest.config["tie_word_embeddings"] == (head != "another")
+    assert_matches(manifest, reloaded(folder))
+    if head == "absent":
+        edit_json(folder / "config.json", tie_word_embeddings=False)
+        with pytest.raises(SharkrunError, match=r"no tensor lm_head\.weight"):
+            uncompiled(folder)
