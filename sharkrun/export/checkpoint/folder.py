@@ -43,11 +43,6 @@ class Folder:
         check_config(self.config)
         self._format, self._headers = find_weights(self._files)
 
-        # As in transformers, a stored head that differs from the embedding overrules the config.
-        pair = "lm_head.weight", "model.embed_tokens.weight"
-        if self.config.get("tie_word_embeddings") and self._headers.keys() >= set(pair):
-            self.config["tie_word_embeddings"] = torch.equal(*map(self.tensor, pair))
-
     @property
     def names(self) -> Collection[str]:
         return self._headers.keys()
