@@ -15,6 +15,7 @@ from sharkrun.export.models import describe
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.origin import from_checkpoint
 from sharkrun.export.target_names import parse_target
+from tests.export import gguf_files
 from tests.families import FAMILIES, bundle, make_model, randomised, save_adapter, saved
 from tests.support import (
     edit_json,
@@ -95,6 +96,14 @@ def assert_matches(manifest, model):
 
 def reloaded(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+
+
+@pytest.mark.parametrize("family", gguf_files.FAMILIES)
+def test_a_gguf_file_gives_its_models_logits(family, tmp_path):
+    model = gguf_files.random_model(family)
+    model.save_pretrained(tmp_path)
+    state = load_file(tmp_path / "model.safetensors")
+    assert_matches(uncompiled(gguf_files.write_gguf(tmp_path / "m.gguf", state, family)), model)
 
 
 OLD_GEMMA = {"rope_theta": 5e4, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}
