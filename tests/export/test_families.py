@@ -100,7 +100,7 @@ def reloaded(folder):
 
 @pytest.mark.parametrize("family", gguf_files.FAMILIES)
 def test_a_gguf_file_gives_its_models_logits(family, tmp_path):
-    model = gguf_files.random_model(family)
+    model = gguf_files.random_model(family, rope_theta=1e4)
     model.save_pretrained(tmp_path)
     state = load_file(tmp_path / "model.safetensors")
     assert_matches(uncompiled(gguf_files.write_gguf(tmp_path / "m.gguf", state, family)), model)
