@@ -112,7 +112,7 @@ def _stream_band(
             sum((shared[item + (at + tile)] for at in range(0, slices.count * size, size)), 0.0)
             for tile in (0, size // 2)
         ]
-        _finish(team, job, band, item // TILE, pair, item % TILE, both)
+        _finish(team, job, band, first_row + item // TILE, pair, item % TILE, both)
 
 
 def prepare(team: GpuTeam, stage: Prepare, x: Buffer, norm: Buffer | None, out: Buffer) -> None:
@@ -165,7 +165,7 @@ class _Block:
         top, own_top = band.first_row, unit.wave // self.num_pairs * self.wave_height
         tops = [own_top + at for at in range(0, self.wave_height, slices.instruction.columns)]
         zero = kernel.constant(0, I32)
-        first_tile = band.first_tile + (pair * 2).min(job.op.matrix.num_tiles - 2)
+        first_tile = band.first_tile + pair.min(job.op.matrix.num_tiles // 2 - 1) * 2
         ahead = _Ahead(unit, job, first_tile, zero)
         self._stash(unit, panel, zero, self._fetch(team, job, top, zero))
 
@@ -186,7 +186,7 @@ class _Block:
         with kernel.loop(0, self.wave_height, slices.instruction.columns) as at:
             for register, (column, row) in enumerate(unit.places):
                 both = [totals[tile, 0][register] for tile in (0, 1)]
-                _finish(team, job, band, own_top + at + row, pair, column, both)
+                _finish(team, job, band, top + own_top + at + row, pair, column, both)
             for tile, fragment in itertools.product((0, 1), range(1, self.num_fragments)):
                 for ahead_of, total in zip(
                     totals[tile, fragment - 1], totals[tile, fragment], strict=True
@@ -312,7 +312,9 @@ def _finish(
 ) -> None:
     matrix = job.op.matrix
     tiles = [(pair, both)] if matrix.gated else [(pair * 2 + t, [both[t]]) for t in (0, 1)]
+    # A size takes no register, and the large block has none to spare.
+    stop = band.first_row + band.height if job.groups else job.x.size(0)
     for tile, sums in tiles:
         index = tile * TILE + column
-        with team.kernel.when((row < band.height) & (index < matrix.outputs)):
-            job.finish(team, (band.first_row + row).to(INDEX), Strip(index, index, None), sums)
+        with team.kernel.when((row < stop) & (index < matrix.outputs)):
+            job.finish(team, row.to(INDEX), Strip(index, index, None), sums)
