@@ -49,8 +49,9 @@ def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
             f"{manifest.vocab_size}: a draft model needs the same vocabulary"
         )
     is_alike = bundle.manifest.target.partition(":")[0] == manifest.target.partition(":")[0]
+    names = (options.device or "").split(",")
     own = EngineOptions(
-        device=options.device if is_alike else None,
+        device=",".join(names[: bundle.manifest.num_devices]) if is_alike else None,
         threads=options.threads,
         pages=options.pages and -(-options.pages * manifest.page_size // bundle.manifest.page_size),
         memory_fraction=_DRAFT_MEMORY,

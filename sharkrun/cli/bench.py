@@ -36,6 +36,8 @@ def run(arguments: Sequence[str]) -> int:
     require_integer("--rounds", parsed.rounds, 1, 1000)
     options, bundle = flags.engine_options(parsed), Bundle(flags.bundle_path(parsed))
     manifest = bundle.manifest
+    if parsed.profile and manifest.shares:
+        raise SharkrunError("--profile is for bundles of one device")
     if parsed.profile and not manifest.cpu_architecture:
         raise SharkrunError("--profile is for CPU bundles: the GPU check times a card's kernels")
 
@@ -80,7 +82,8 @@ def _measure(engine: Engine, manifest: Manifest, jobs: list[Job], rounds: int) -
         1 if sys.platform == "darwin" else 1024
     )
     counts, model = engine._scheduler.page_counts(), engine._model
-    limits = timing.measure_limits(model.device, model.module)
+    of_first = timing.measure_limits(model.device, model.module)
+    limits = timing.Limits(*(each * manifest.num_devices for each in of_first))
     return {
         "bytes_a_second": limits.bytes_a_second,
         "operations_a_second": 2 * limits.products_a_second,

@@ -27,11 +27,16 @@ _EXPORT: Flags = {
     "kv": (str, "|".join(KV), "precision of the KV cache (default: f16)"),
     "page_size": (int, "N", "tokens in a page of the cache (default: 16)"),
     "max_context": (int, "N", "longest sequence (default: the model's)"),
+    "tensor_parallel": (int, "N", "split each layer between N devices (default: 1)"),
     "revision": (str, "REF", "a branch, tag or commit on the hub (default: main)"),
     "recipe": (Path, "FILE", "a TOML file of these settings, which flags override"),
 }
 _ENGINE: Flags = {
-    "device": (str, "URI", "a card's number, or a URI such as cuda://1 (default: the first fit)"),
+    "device": (
+        str,
+        "URI",
+        "a card's number or URI, or a list such as 0,1 (default: the first fit)",
+    ),
     "threads": (int, "N", "CPU threads (default: one for each core)"),
     "pages": (int, "N", "size of the KV cache pool (default: from free memory)"),
     "memory_fraction": (float, "F", "the pool's share of free memory (default: 0.8)"),

@@ -41,7 +41,7 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         runnable = f"no: {error}"
     rows = {
         "model": f"{manifest.source} ({manifest.config.get('model_type')})",
-        "layers": sum(buffer.num_layers for buffer in manifest.cache),
+        "layers": sum(buffer.num_layers for buffer in manifest.cache if not buffer.device),
         "vocabulary": manifest.vocab_size,
         "context": manifest.max_context,
         "weights": manifest.weights,
@@ -57,6 +57,11 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         "hashes": "all verified" if verified else "use --verify to check the weights",
     }
     lines = [f"{name:<15}{value}" for name, value in rows.items()]
+    lines += [
+        f"{f'device {number}':<15}{share.weight_bytes / 2**20:.1f} MiB of weights, and "
+        f"{page_bytes(manifest, [number]) / 1024:g} KiB of each page"
+        for number, share in enumerate(manifest.shares)
+    ]
     lines += [f"{'note':<15}{note}" for note in manifest.notes]
     lines += [
         f"{manifest.files[suffix].size:>13,}  {sibling(bundle.path, suffix)}"

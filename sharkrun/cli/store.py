@@ -119,10 +119,12 @@ def _describe(name: str) -> Stored:
             fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             in_use = True
+    shares = manifest.get("shares")
+    split = {"tensor_parallel": len(shares)} if shares and isinstance(shares, list) else {}
     return Stored(
         name=name,
         model=str(manifest["source"]) if "source" in manifest else None,
-        options={key: manifest[key] for key in _OPTIONS if key in manifest},
+        options={key: manifest[key] for key in _OPTIONS if key in manifest} | split,
         size=sum(file.st_size for file in files),
         last_used=max(times, default=0),
         in_use=in_use,

@@ -16,9 +16,10 @@ from sharkrun.export.decoder import Decoder
 from sharkrun.export.known_answer import known_answer
 from sharkrun.export.layers import Build, Source, load, sources
 from sharkrun.export.options import ExportOptions
+from sharkrun.export.shares import check_divisible, device_of
 from sharkrun.export.targets import Target
 from sharkrun.runtime import bundle, signature
-from sharkrun.runtime.manifest import CacheBuffer, KnownAnswer, Manifest
+from sharkrun.runtime.manifest import CacheBuffer, DeviceShare, KnownAnswer, Manifest
 
 Report = Callable[[str, float], None]  # A stage, and the share of the whole that is done.
 
@@ -67,6 +68,7 @@ def _settle(origin: Origin, target: Target) -> Build:
     options, trained = origin.options, origin.shape.context
     if options.max_context and options.max_context > trained:
         raise SharkrunError(f"--max-context {options.max_context} is over the model's {trained}")
+    check_divisible(origin.shape, target.num_devices)
     assert options.kv and options.page_size
     context = options.max_context or origin.shape.default_context
     return Build(target, origin.weights, options.kv, options.page_size, context)
@@ -115,8 +117,9 @@ def _describe(
         kv=build.kv,
         page_size=build.page_size,
         cache=[
-            CacheBuffer(index * per_buffer, paging.num_layers, 0, paging.page_elements)
-            for index, paging in enumerate(model.attention.pagings)
+            CacheBuffer(index * per_buffer, paging.num_layers, device, paging.page_elements)
+            for device, stack in enumerate(model.stacks)
+            for index, paging in enumerate(stack.attention.pagings)
         ],
         target=str(target),
         cpu_architecture=target.isa.architecture if target.isa else None,
@@ -127,7 +130,18 @@ def _describe(
         workload=program.workload(model),
         known_answer=known,
         files={suffix: bundle.record(path) for suffix, path in paths.items() if path.exists()},
-        adaptable=model.adaptable,
+        adaptable={name: [part.inputs, part.outputs] for name, part in model.adaptable.items()},
         adapter_kind=build.adapter_kind,
         notes=origin.notes,
+        shares=_shares(model) if target.num_devices > 1 else [],
     )
+
+
+def _shares(model: Decoder) -> list[DeviceShare]:
+    return [
+        DeviceShare(
+            sum(each.nbytes for key, each in model.named_buffers() if device_of(key) == device),
+            [part.cut for part in stack.adaptable.values()],
+        )
+        for device, stack in enumerate(model.stacks)
+    ]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sharkrun.export.ops import Op, RowWise, Shapes
+from sharkrun.export.ops import Op, Shapes
 
 
 @dataclass(frozen=True)
@@ -63,8 +63,13 @@ class Spread(Op):
 
 
 @dataclass(frozen=True)
-class Blend(RowWise):
-    """Adds the experts' weighted results to the residual, from the best one down."""
+class Blend(Op):
+    """Adds the experts' weighted results to the residual, or to zero, from the best one down."""
 
-    def eager(self, residual: Tensor, y: Tensor, places: Tensor, weights: Tensor) -> Tensor:
-        return residual + (y[places] * weights[..., None]).sum(1)
+    def results(self, *arguments: Any) -> Shapes:
+        _, y, places, _ = arguments
+        return [((places.shape[0], y.shape[1]), "f32")]
+
+    def eager(self, residual: Tensor | None, y: Tensor, places: Tensor, weights: Tensor) -> Tensor:
+        total = (y[places] * weights[..., None]).sum(1)
+        return total if residual is None else residual + total

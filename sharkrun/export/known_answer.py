@@ -39,9 +39,10 @@ def last_logits(model: Decoder, tokens: Sequence[int], count: int) -> Tensor:
     pagings: list[ops.Paging] = model.attention.pagings
     num_pages = -(-len(tokens) // pagings[0].page_size)
     with model.head.shards[0].device, torch.no_grad():
-        cache = [torch.zeros(num_pages, p.page_elements, dtype=FLOATS[p.kind]) for p in pagings]
-        step = Step(torch.tensor([[0, 0, *range(num_pages)]], dtype=torch.int32), cache, False)
+        rows = torch.tensor([[0, 0, *range(num_pages)]], dtype=torch.int32)
+        empty = [torch.zeros(num_pages, p.page_elements, dtype=FLOATS[p.kind]) for p in pagings]
+        steps = [Step(rows, [each.clone() for each in empty], False) for _ in model.stacks]
         previous = torch.zeros(1, PICKED_WIDTH, dtype=torch.int32)
         picks = torch.zeros(count, len(Pick), dtype=torch.int32)
         picks[:, Pick.SOURCE] = torch.arange(len(tokens) - count, len(tokens))
-        return model(torch.tensor(tokens, dtype=torch.int32), previous, picks, step)
+        return model(torch.tensor(tokens, dtype=torch.int32), previous, picks, steps)

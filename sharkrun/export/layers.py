@@ -15,7 +15,9 @@ from sharkrun.export import lora, ops
 from sharkrun.export.architecture import Architecture
 from sharkrun.export.packing import Matrix
 from sharkrun.export.quantise import Quantised, stack
+from sharkrun.export.shares import Part
 from sharkrun.export.targets import Target
+from sharkrun.runtime.manifest import Cut
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Source:
     convert: Callable[..., Tensor]
     matrix: Matrix | None = None
     is_transposed: bool = False
+    cuts: Sequence[Cut] = ()  # If given, what is kept of each part, or of each of one expert's.
 
     def make(self, read: Callable[[str], Tensor | Quantised]) -> Tensor:
         """Experts are converted one by one."""
@@ -50,13 +53,21 @@ class Source:
             parts = [read(name) for name in names[first : first + size]]
             if self.is_transposed:
                 parts = [part.float().T for part in parts]
+            if self.cuts:
+                parts = [p for both in zip(parts, self.cuts, strict=True) for p in _pieces(*both)]
             made.append(self.convert(stack(parts, kind)))
         return torch.cat(made) if count > 1 else made[0]
 
 
+def _pieces(part: Tensor | Quantised, cut: Cut) -> list[Tensor | Quantised]:
+    if isinstance(part, Tensor) and part.ndim == 1:
+        return [part[start:stop] for start, stop in cut.outputs]
+    return [part[slice(*rows), slice(*cut.inputs)] for rows in cut.outputs]
+
+
 @dataclass
 class Step:
-    """What every layer of one call shares. Layers replace cache buffers as they pass them on."""
+    """What a device's layers share in a call. Layers replace cache buffers as they pass them on."""
 
     rows: Tensor
     cache: list[Tensor]
@@ -134,7 +145,7 @@ class Positions(Weighted):
 
 
 class Projection(Weighted):
-    """One product for several of the checkpoint's linear layers, given as names and widths."""
+    """One product for several of the checkpoint's linear layers, or for a device's share."""
 
     first_adaptable = 0  # The number of its first part, among the modules that adapters may change.
 
@@ -142,8 +153,7 @@ class Projection(Weighted):
         self,
         build: Build,
         role: str,
-        inputs: int,
-        parts: dict[str, int],
+        parts: dict[str, Part],
         *,
         norm: NormOf | None = None,
         bias: bool = False,
@@ -153,18 +163,23 @@ class Projection(Weighted):
         num_experts: int = 0,
     ) -> None:
         super().__init__()
-        self.parts, self._adapter_kind, width = parts, build.adapter_kind, sum(parts.values())
+        self.parts, self._adapter_kind = parts, build.adapter_kind
+        cuts = [part.cut for part in parts.values()]
+        self._widths = tuple(cut.num_outputs for cut in cuts)
+        inputs, width = cuts[0].num_inputs, sum(self._widths)
         # Four bits in the head cost more quality than anywhere else, and a router is tiny.
         kind = "q8" if (build.weights, role) == ("q4", "head") else build.weights
         kind = "f32" if role == "router" else kind
         stored = build.target.order, build.target.max_buffer_bytes, num_experts or 1
         matrix = Matrix(width // (1 + is_gated), inputs, kind, is_gated, *stored)
         shapes = {
-            f"{name.format(expert)}.weight": (outputs, inputs)[:: -1 if is_transposed else 1]
+            f"{name.format(expert)}.weight": (part.outputs, part.inputs)[
+                :: -1 if is_transposed else 1
+            ]
             for expert in range(matrix.count)
-            for name, outputs in parts.items()
+            for name, part in parts.items()
         }
-        self.sources["weight"] = Source({**shapes}, matrix.pack, matrix, is_transposed)
+        self.sources["weight"] = Source({**shapes}, matrix.pack, matrix, is_transposed, cuts)
         self._names = shard_names("weight", len(matrix.shards))
         for name, tiles in zip(self._names, matrix.shards, strict=True):
             shard = torch.empty(len(tiles), matrix.tile_words, dtype=torch.int32, device="meta")
@@ -173,8 +188,8 @@ class Projection(Weighted):
         if norm := None if self.layer_norm else norm:
             self.declare("norm", (inputs,), norm.weights(inputs))
         if bias:
-            source = Source({f"{name}.bias": (n,) for name, n in parts.items()}, Tensor.float)
-            self.declare("bias", (width,), source)
+            sizes = {f"{name}.bias": (part.outputs,) for name, part in parts.items()}
+            self.declare("bias", (width,), Source({**sizes}, Tensor.float, cuts=cuts))
         self.op = ops.Project(matrix, norm.epsilon if norm else 0.0, activation, role)
 
     def forward(
@@ -186,7 +201,7 @@ class Projection(Weighted):
     ) -> Tensor:
         x = self.layer_norm(x) if self.layer_norm else x
         norm, bias = getattr(self, "norm", None), getattr(self, "bias", None)
-        shape = tuple(self.parts.values()), self.op.norm_epsilon, self._adapter_kind
+        shape = self._widths, self.op.norm_epsilon, self._adapter_kind
         rest, added = (norm, self.first_adaptable, *adapters), None
         if adapters and self.op.activation:
             added = lora.Adapt(*shape)(x, None, *rest)
@@ -202,15 +217,17 @@ class Projection(Weighted):
 
 
 class Attention(Weighted):
-    """Rotation, the cache and attention, for all of a model's layers."""
+    """Rotation, the cache and attention, for a device's heads in all layers."""
 
     def __init__(self, build: Build, shape: Architecture) -> None:
         super().__init__()
-        self.num_heads, self._windows, num_layers = shape.num_heads, shape.windows, shape.num_layers
+        self._windows, num_layers = shape.windows, shape.num_layers
+        self.num_heads = shape.num_heads // build.target.num_devices
+        num_kv_heads = shape.num_kv_heads // build.target.num_devices
         # A CPU keeps each page in one piece of memory. A GPU's buffers are limited in size.
         self.per_buffer = num_layers if build.target.isa else 1
         sizes = (min(self.per_buffer, left) for left in range(num_layers, 0, -self.per_buffer))
-        page = shape.num_kv_heads, shape.head_dim, build.page_size, build.kv, build.target.order
+        page = num_kv_heads, shape.head_dim, build.page_size, build.kv, build.target.order
         self.pagings = [ops.Paging(size, *page) for size in sizes]
         ropes = [*dict.fromkeys(filter(None, shape.ropes))]
         tables = dict(zip(ropes, shard_names("angles", len(ropes)), strict=False))

@@ -10,7 +10,7 @@ from typing import Any
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.export.target_names import parse_target
 from sharkrun.files import read_text
-from sharkrun.runtime.signature import MAX_CONTEXT
+from sharkrun.runtime.signature import MAX_CONTEXT, MAX_DEVICES
 
 WEIGHTS = ("native", "f32", "q8", "q4")
 KV = ("f16", "bf16", "f32")
@@ -30,6 +30,7 @@ class ExportOptions:
     page_size: int | None = None
     max_context: int | None = None
     revision: str | None = None  # A branch, tag or commit on the hub.
+    tensor_parallel: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("model", "target", "revision"):
@@ -40,7 +41,11 @@ class ExportOptions:
         for name, choices in (("weights", WEIGHTS), ("kv", KV)):
             value = getattr(self, name)
             require(value is None or value in choices, name, value, f"one of {', '.join(choices)}")
-        for name, limit in (("page_size", MAX_PAGE_SIZE), ("max_context", MAX_CONTEXT)):
+        for name, limit in (
+            ("page_size", MAX_PAGE_SIZE),
+            ("max_context", MAX_CONTEXT),
+            ("tensor_parallel", MAX_DEVICES),
+        ):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name), 1, limit)
         if self.target is not None:
@@ -53,7 +58,7 @@ class ExportOptions:
         return replace(defaults, **self.given())
 
 
-DEFAULTS = ExportOptions(target="auto", weights="native", kv="f16", page_size=16)
+DEFAULTS = ExportOptions(target="auto", weights="native", kv="f16", page_size=16, tensor_parallel=1)
 
 
 def read_recipe(path: Path) -> ExportOptions:

@@ -112,10 +112,15 @@ def from_bundle(vmfb: str, options: ExportOptions) -> Origin:
             f"{vmfb} has {old.weights} weights, which a rebuild keeps: "
             f"for {options.weights}, export {old.source} again"
         )
+    if options.tensor_parallel not in (None, old.num_devices):
+        raise SharkrunError(
+            f"{vmfb} has --tensor-parallel {old.num_devices}, which a rebuild keeps: "
+            f"for {options.tensor_parallel}, export {old.source} again"
+        )
     bundle.verify(WEIGHTS)
     tensors, old_target = mapped(bundle.weights()), parse_target(old.target)
     before = ExportOptions(None, old.target, None, old.kv, old.page_size, old.max_context)
-    options = options.over(before)
+    options = options.over(replace(before, tensor_parallel=old.num_devices))
 
     def find(key: str, size: int, source: Source) -> Callable[[], torch.Tensor]:
         matrix = source.matrix

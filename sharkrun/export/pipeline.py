@@ -1,5 +1,6 @@
 """The export from end to end: check, pack, trace, compile, publish."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from sharkrun.export import program
@@ -22,6 +23,7 @@ def export(options: ExportOptions, vmfb: Path, report: Report = lambda *_: None)
         read = from_bundle if options.model.endswith(bundle.VMFB) else from_checkpoint
         origin = read(options.model, options)
         target = parse_target(str(origin.options.target))
+        target = replace(target, num_devices=origin.options.tensor_parallel or 1)
 
         def make_vmfb(model: Decoder) -> bytes:
             report("Tracing prefill and decode", 0.3)

@@ -13,6 +13,7 @@ from sharkrun.export.decoder import Decoder
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.layers import Projection, Step
 from sharkrun.export.packing import FLOATS
+from sharkrun.export.shares import Send
 from sharkrun.runtime.manifest import Work
 from sharkrun.runtime.signature import (
     ADAPTED,
@@ -37,10 +38,16 @@ class EntryPoint:
 
 def forward(model: Decoder, tensors: list[Tensor], one_token_rows: bool) -> tuple[Tensor, ...]:
     tokens, previous, rows, picks, edits, masks, *rest = tensors
-    num_buffers = len(model.attention.pagings)
-    step = Step(rows, rest[-num_buffers:], one_token_rows, rest[:-num_buffers])
-    logits = model(tokens, previous, picks, step)
-    return ops.Select()(logits, picks, edits, masks), logits, *step.cache
+    each, steps = len(model.attention.pagings), []
+    adapters, cache = rest[: -each * len(model.stacks)], rest[-each * len(model.stacks) :]
+    for device in range(len(model.stacks)):
+        tables = [rows, *adapters[:1]]
+        own_rows, *bands = map(Send(device, "i32"), tables) if device else tables
+        own_adapters = [*bands, *adapters[1 + 2 * device :][:2]]
+        steps.append(Step(own_rows, cache[each * device :][:each], one_token_rows, own_adapters))
+    logits = model(tokens, previous, picks, steps)
+    picked = ops.Select()(logits, picks, edits, masks)
+    return picked, logits, *(buffer for step in steps for buffer in step.cache)
 
 
 def entry_points(model: Decoder) -> dict[str, EntryPoint]:
@@ -62,8 +69,8 @@ def alone(op: ops.Op, inputs: Sequence[TensorType]) -> EntryPoint:
 
 
 def workload(model: Decoder) -> dict[str, Work]:
-    """For each role, the total over all layers. Attention's is for one position attended to, and
-    the experts' is for those that one token chooses."""
+    """For each role, the total over layers and devices. Attention's is for one position attended
+    to, and the experts' is for those that one token chooses."""
     totals: dict[str, Work] = defaultdict(lambda: Work(0, 0))
     for module in model.modules():
         if isinstance(module, Projection) and module is not model.embedding:
@@ -77,7 +84,7 @@ def workload(model: Decoder) -> dict[str, Work]:
                 so_far.products + products - picked,
                 so_far.pick_products + picked,
             )
-    pagings, num_heads = model.attention.pagings, model.attention.num_heads
+    pagings, num_heads = model.attention.pagings * len(model.stacks), model.attention.num_heads
     stored = sum(p.page_elements // p.page_size * FLOATS[p.kind].itemsize for p in pagings)
     products = sum(2 * p.num_layers * num_heads * p.head_dim for p in pagings)
     return {**totals, "attention": Work(stored, products)}
@@ -110,13 +117,11 @@ def _inputs(model: Decoder) -> dict[str, dict[str, TensorType]]:
         "masks": (None, mask_width(model.shape.vocab)),
     }
     tables = {name: TensorType(shape, "i32") for name, shape in shapes.items()}
-    adapters = {
-        "bands": TensorType((None, 1 + BAND), "i32"),
-        "index": TensorType((None, len(Entry) * len(model.adaptable)), "i32"),
-        "adapters": TensorType((None, None), model.build.adapter_kind),
-    }
-    cache = {
-        f"cache{index}": TensorType((None, paging.page_elements), paging.kind)
-        for index, paging in enumerate(model.attention.pagings)
-    }
+    adapters, cache = {"bands": TensorType((None, 1 + BAND), "i32")}, dict[str, TensorType]()
+    for device, stack in enumerate(model.stacks):
+        entries, kind = len(Entry) * len(stack.adaptable), model.build.adapter_kind
+        adapters[f"index{device or ''}"] = TensorType((None, entries), "i32", device)
+        adapters[f"adapters{device or ''}"] = TensorType((None, None), kind, device)
+        for each in stack.attention.pagings:
+            cache[f"cache{len(cache)}"] = TensorType((None, each.page_elements), each.kind, device)
     return {"": tables | cache, ADAPTED: tables | adapters | cache}

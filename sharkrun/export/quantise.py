@@ -24,6 +24,14 @@ class Quantised:
     def float(self) -> Tensor:
         return (self.codes.unflatten(1, (-1, BLOCK)) * self.scales.float()[..., None]).flatten(1)
 
+    def __getitem__(self, cut: tuple[slice, slice]) -> "Tensor | Quantised":
+        """Floats, if the columns are not whole blocks."""
+        rows, columns = cut
+        if columns.start % BLOCK or columns.stop % BLOCK:
+            return self.float()[cut]
+        blocks = slice(columns.start // BLOCK, columns.stop // BLOCK)
+        return Quantised(self.codes[cut], self.scales[rows, blocks], self.kind)
+
 
 def stack(parts: Sequence[Tensor | Quantised], kind: str) -> Tensor | Quantised:
     """Joins rows that are to be stored in this kind. Codes that fit it are kept."""

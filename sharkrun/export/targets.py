@@ -60,7 +60,7 @@ INSTRUCTION_SETS = {
 EMULATIONS = {f"emulated-{name}": name for name in ("mma", "mfma", "wmma3", "wmma4")}
 # IREE's baseline, which assumes no optional feature, with the workgroups that desktop cards allow.
 _VULKAN_DEVICE = (
-    '#hal.device.target<"vulkan", [#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
+    '#hal.device.target<"vulkan", %s[#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
     '{iree_codegen.target_info = #iree_gpu.target<arch = "generic", '
     'features = "spirv:v1.3,cap:Shader", wgp = <compute = fp32|int32, storage = b32, '
     "subgroup = none, subgroup_size_choices = [64], max_workgroup_sizes = [256, 256, 64], "
@@ -74,6 +74,7 @@ _AMD_MATRIX = {"gfx9": "mfma", "gfx11": "wmma3", "gfx12": "wmma4"}
 class Target:
     family: str  # cpu, cuda, hip, vulkan or metal
     variant: str
+    num_devices: int = 1
 
     def __str__(self) -> str:
         return f"{self.family}:{self.variant}"
@@ -107,16 +108,14 @@ class Target:
         if self.isa:
             features = ",".join(f"+{feature}" for feature in self.isa.features)
             return [
-                "--iree-hal-target-device=local",
+                *self._device_flags(),
                 "--iree-hal-local-target-device-backends=llvm-cpu",
                 f"--iree-llvmcpu-target-triple={self.isa.architecture}-unknown-unknown-eabi-elf",
                 "--iree-llvmcpu-target-cpu=generic",
                 f"--iree-llvmcpu-target-cpu-features={features}",
             ]
-        # An emulation keeps a copy of the registers in workgroup memory, which llvmpipe allows.
-        vulkan = _VULKAN_DEVICE % (1 << 17 if self.matrix_instruction else 1 << 15)
         flags = [
-            f"--iree-hal-target-device={vulkan if self.family == 'vulkan' else self.family}",
+            *self._device_flags(),
             "--iree-stream-resource-memory-model=discrete",
             # Weights are packed into allocations of up to this size, which every Vulkan allows.
             f"--iree-stream-resource-max-allocation-size={1 << 30}",
@@ -128,3 +127,17 @@ class Target:
         elif self.family == "metal":
             flags.append("--iree-metal-compile-to-metallib=false")  # That needs Apple's tools.
         return flags
+
+    def _device_flags(self) -> list[str]:
+        def device(number: int) -> str:
+            if self.family != "vulkan":
+                return ("local" if self.isa else self.family) + f"[{number}]" * is_one_of_several
+            ordinal = f"{{ordinal = {number} : index}}, " * is_one_of_several
+            # An emulation keeps a copy of the registers in workgroup memory, which llvmpipe allows.
+            return _VULKAN_DEVICE % (ordinal, 1 << 17 if self.matrix_instruction else 1 << 15)
+
+        is_one_of_several = self.num_devices > 1
+        return [  # The names are iree-turbine's.
+            f"--iree-hal-target-device={f'__device_{n}=' * is_one_of_several}{device(n)}"
+            for n in range(self.num_devices)
+        ]

@@ -16,6 +16,7 @@ from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.kernels.generate import ArgumentType, generate, lower
 from sharkrun.export.packing import FLOATS
 from sharkrun.export.program import EntryPoint
+from sharkrun.export.shares import device_of
 from sharkrun.export.targets import Target
 from sharkrun.runtime.signature import PARAMETER_SCOPE
 
@@ -38,13 +39,15 @@ def trace(
     """MLIR bytecode. The module's buffers become parameters, to be loaded by their names."""
     for key, buffer in module.named_buffers():
         aot.ExternalTensorTrait(external_scope=PARAMETER_SCOPE, external_name=key).set(buffer)
+        if target.num_devices > 1:
+            aot.DeviceTensorTrait(device_of(key)).set(buffer)
     programs = aot.FxProgramsBuilder(module)
     with warnings.catch_warnings(action="ignore"):
         for entry_name, entry in entry_points.items():
             launch = functools.partial(_launch, target)
             reset = ops.tracer.set(functools.partial(lower, target, entry.tuned_as, launch))
             try:
-                _add_program(programs, entry_name, entry)
+                _add_program(programs, entry_name, entry, target)
             finally:
                 ops.tracer.reset(reset)
         exported = aot.export(programs, module_name=name)
@@ -53,7 +56,7 @@ def trace(
     return stream.getvalue()
 
 
-def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
+def _add_program(programs: Any, name: str, entry: EntryPoint, target: Target) -> None:
     def forward(module: torch.nn.Module, tensors: list[torch.Tensor]) -> Any:
         return entry.forward(module, tensors)
 
@@ -66,10 +69,16 @@ def _add_program(programs: Any, name: str, entry: EntryPoint) -> None:
         {axis: torch.export.Dim.DYNAMIC for axis, dim in enumerate(kind.shape) if dim is None}
         for kind in entry.inputs
     ]
+    places = {index: aot.DeviceAffinity(kind.device) for index, kind in enumerate(entry.inputs)}
     # Decomposing traces everything again, and only plain torch ops need it.
     with aot.extend_aot_decompositions(from_current=False):
         program = programs.export_program(
-            forward, name=name, args=(examples,), dynamic_shapes={"tensors": dynamic}, strict=False
+            forward,
+            name=name,
+            args=(examples,),
+            dynamic_shapes={"tensors": dynamic},
+            strict=False,
+            arg_device=places if target.num_devices > 1 else None,
         )
     if any(getattr(node.target, "namespace", "") == "aten" for node in program.graph.nodes):
         programs.programs[name].target = program.run_decompositions(

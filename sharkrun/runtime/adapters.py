@@ -1,7 +1,7 @@
 """The loaded adapters, and the device's slots that they take turns in."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from sharkrun.errors import SharkrunError
@@ -31,21 +31,33 @@ class Slots:
     """`assign` and `fill` are each called once for a task, and in the order of the tasks."""
 
     def __init__(
-        self, device: Device, adapters: Iterable[Adapter], limit: int, kind: str, room: Room
+        self,
+        devices: Sequence[Device],
+        adapters: Iterable[Adapter],
+        limit: int,
+        kind: str,
+        rooms: Sequence[Room],
     ) -> None:
-        self._adapters, self._mover = {each.digest: each for each in adapters}, Mover(device)
-        largest = max(self._adapters.values(), key=lambda each: each.matrices.size)
-        self._sizes, count = (largest.entries.nbytes, largest.matrices.nbytes), len(self._adapters)
-        count, most = min(count, limit), min(room.free, room.max_buffer) // self._sizes[1]
+        self._adapters = {each.digest: each.shares for each in adapters}
+        self._movers = [Mover(device) for device in devices]
+        self._largest = [
+            max(shares, key=lambda share: share.matrices.size)
+            for shares in zip(*self._adapters.values(), strict=True)
+        ]
+        count, widest = (
+            min(len(self._adapters), limit),
+            max(s.matrices.nbytes for s in self._largest),
+        )
+        most = min(min(r.free // self._slot_bytes(r), r.max_buffer // widest) for r in rooms)
         if count > most:
             raise SharkrunError(
-                f"{count} adapters of {self._sizes[1] >> 20} MiB do not fit the device: "
+                f"{count} adapters of {widest >> 20} MiB do not fit the device: "
                 f"give a --max-adapters of {most} at most"
             )
-        self.num_bytes = count * sum(self._sizes)
         self.buffers: list[DeviceArray] = [
-            device.allocate((count, largest.entries.size), "i32"),
-            device.allocate((count, largest.matrices.size), kind),
+            device.allocate((count, array.size), element)
+            for device, share in zip(devices, self._largest, strict=True)
+            for array, element in zip(share, ("i32", kind), strict=True)
         ]
         self._assigned: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._filled: list[str | None] = [None] * count
@@ -63,6 +75,16 @@ class Slots:
     def fill(self, slots: dict[str, int]) -> None:
         for digest, slot in slots.items():
             if self._filled[slot] != digest:
-                parts = zip(self.buffers, self._sizes, self._adapters[digest][1:], strict=True)
-                self._mover.move([((b, slot * size, data.nbytes), data) for b, size, data in parts])
+                for device, share in enumerate(self._adapters[digest]):
+                    own = self.buffers[2 * device :], self._largest[device], share
+                    parts = zip(*own, strict=False)
+                    writes = [((b, slot * most.nbytes, a.nbytes), a) for b, most, a in parts]
+                    self._movers[device].move(writes)
                 self._filled[slot] = digest
+
+    def left_of(self, room: Room) -> Room:
+        return room._replace(free=room.free - len(self._filled) * self._slot_bytes(room))
+
+    def _slot_bytes(self, room: Room) -> int:
+        own = (share for device, share in enumerate(self._largest) if device in room.devices)
+        return sum(array.nbytes for share in own for array in share)

@@ -2,13 +2,14 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from ctypes import byref, c_int, c_size_t, c_uint32, c_void_p
 from typing import Any, NamedTuple
 
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime import host
 from sharkrun.runtime.cards import Card
+from sharkrun.runtime.signature import MAX_DEVICES
 
 _UNLIMITED = 2**62
 _MAX_SPIRV_BUFFER = 2**31  # Shaders work out byte offsets in 32 bits.
@@ -23,6 +24,7 @@ class Room(NamedTuple):
     free: int
     max_buffer: int = _UNLIMITED
     is_host: bool = True
+    devices: Container[int] = range(MAX_DEVICES)  # Those of the bundle that are in this memory.
 
 
 def room(card: Card) -> Room:

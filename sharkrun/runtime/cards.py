@@ -2,6 +2,7 @@
 
 import functools
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -89,8 +90,8 @@ def usable() -> list[Card]:
     return []
 
 
-def choose(target: str, asked: str | None) -> Card:
-    """`asked` is a number or a URI of the target's family."""
+def choose(target: str, asked: str | None, taken: Collection[int] = ()) -> Card:
+    """`asked` is a number or a URI of the target's family. Only by those is a card taken twice."""
     family, _, architecture = target.partition(":")
     if family not in _DRIVERS:
         raise SharkrunError(f"the target {target!r} is unknown: upgrade sharkrun")
@@ -105,4 +106,7 @@ def choose(target: str, asked: str | None) -> Card:
     fitting = [card for card in named if card.runs(architecture)]
     if not fitting:
         raise SharkrunError(f"{named[0]} is a {named[0].architecture}: use a card that fits")
+    fitting = [card for card in fitting if wanted or card.index not in taken]
+    if not fitting:
+        raise SharkrunError(f"only {len(taken)} of this machine's cards fit: add one")
     return min(fitting, key=lambda card: (card.shares_host_memory, "llvmpipe" in card.name))

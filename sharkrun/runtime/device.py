@@ -93,8 +93,12 @@ class Device:
         return DeviceArray(iree.HalBufferView(buffer, [size // 4], _ELEMENT_TYPES["i32"]), self)
 
 
+def default_threads() -> int:
+    return min(host.num_cores(), MAX_THREADS)
+
+
 def cpu_flags(threads: int | None) -> list[str]:
-    count = threads or min(host.num_cores(), MAX_THREADS)
+    count = threads or default_threads()
     return [f"--task_worker_local_memory={WORKER_MEMORY}", f"--task_topology_group_count={count}"]
 
 
@@ -105,15 +109,17 @@ def reason(error: Exception) -> str:
 
 
 class Module:
-    """A VMFB and its parameters, loaded on a device."""
+    """A VMFB and its parameters, loaded on a device and on any others that it was compiled for."""
 
-    def __init__(self, device: Device, vmfb: bytes, parameters: iree.ParameterIndex) -> None:
-        self._device, instance = device, iree.VmInstance()
+    def __init__(
+        self, device: Device, vmfb: bytes, parameters: iree.ParameterIndex, *peers: Device
+    ) -> None:
+        self._device, self._peers, instance = device, peers, iree.VmInstance()
         self._module = iree.VmModule.copy_buffer(instance, vmfb)
         provider = parameters.create_provider(scope=PARAMETER_SCOPE)
         imports = [
             iree.create_io_parameters_module(instance, provider),
-            iree.create_hal_module(instance, device.hal),
+            iree.create_hal_module(instance, devices=[each.hal for each in (device, *peers)]),
         ]
         self._context = iree.VmContext(instance, [*imports, self._module])
 

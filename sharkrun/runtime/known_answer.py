@@ -21,14 +21,14 @@ from sharkrun.scheduling import LlmTask, LlmTaskInput
 TOLERANCE = 0.1
 
 
-def check_once(bundle: Bundle, device: Device, model: Model, identity: str) -> None:
-    """`identity` describes the device and its driver."""
+def check_once(bundle: Bundle, devices: Sequence[Device], model: Model, identity: str) -> None:
+    """`identity` describes the devices and their drivers."""
     manifest, mark = bundle.manifest, _mark(bundle, identity)
     with suppress(OSError):
         if mark.exists():
             return
     num_pages = -(-len(manifest.known_answer.tokens) // manifest.page_size)
-    cache = DevicePages(device, manifest, num_pages).buffers
+    cache = DevicePages(devices, manifest, num_pages).buffers
     error = max(errors(manifest.known_answer, model, cache, range(num_pages)))
     if error > TOLERANCE:
         raise SharkrunError(

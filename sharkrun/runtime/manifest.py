@@ -15,7 +15,7 @@ from sharkrun.files import read_object
 
 FORMAT = "sharkrun-bundle"
 VERSION = 2
-_SINCE_VERSION_1 = {"adaptable": {}, "adapter_kind": "f16", "notes": []}  # With what it implied.
+_SINCE_VERSION_1 = {"adaptable": {}, "adapter_kind": "f16", "notes": [], "shares": []}
 # These are checked against the files and the machine, and a rebuild replaces them.
 _UNSUMMED = {"checksum", "files", "iree_version", "cpu_architecture", "cpu_features"}
 
@@ -34,6 +34,28 @@ class CacheBuffer:
     num_layers: int
     device: int
     page_elements: int
+
+
+@dataclass(frozen=True)
+class Cut:
+    """What a device holds of a matrix: a run of its inputs, and runs of its outputs."""
+
+    inputs: list[int]  # The start and the stop.
+    outputs: list[list[int]]
+
+    @property
+    def num_inputs(self) -> int:
+        return self.inputs[1] - self.inputs[0]
+
+    @property
+    def num_outputs(self) -> int:
+        return sum(stop - start for start, stop in self.outputs)
+
+
+@dataclass(frozen=True)
+class DeviceShare:
+    weight_bytes: int
+    cuts: list[Cut]  # For each of the adaptable modules.
 
 
 @dataclass(frozen=True)
@@ -78,6 +100,11 @@ class Manifest:
     adaptable: dict[str, list[int]]  # The modules that adapters may change: inputs and outputs.
     adapter_kind: str
     notes: list[str]
+    shares: list[DeviceShare]  # Empty, if one device has it all.
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.shares) or 1
 
     def dumps(self) -> str:
         data = {"format": FORMAT, "version": VERSION, **asdict(self)}
@@ -94,8 +121,7 @@ class Manifest:
                 f"up to version {VERSION}: upgrade sharkrun"
             )
         try:
-            whole = data | _SINCE_VERSION_1 if data["version"] == 1 else data
-            manifest: Manifest = _convert(whole, Manifest, "the manifest")
+            manifest: Manifest = _convert(_SINCE_VERSION_1 | data, Manifest, "the manifest")
             if data.get("checksum") != _checksum(data):
                 raise SharkrunError("it has changed since the export, and does not fit the VMFB")
         except SharkrunError as error:

@@ -49,7 +49,7 @@ class EngineOptions:
             isinstance(self.device, str | None),
             "device",
             self.device,
-            "text: a card's number, or a URI",
+            "text: a card's number or URI, or several with commas between",
         )
         for name in ("disk_cache", "trace", "speculate"):
             path = getattr(self, name)

@@ -1,6 +1,7 @@
 """Reads a LoRA adapter as PEFT saves it, and lays it out as `signature` describes."""
 
 import hashlib
+import itertools
 import math
 import re
 from collections import defaultdict
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_number
 from sharkrun.files import read_object
-from sharkrun.runtime.manifest import Manifest
+from sharkrun.runtime.manifest import Cut, Manifest
 from sharkrun.runtime.signature import MAX_RANK, RANK_STEP, Entry
 
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -35,10 +36,17 @@ _ALLOWED: dict[str, list[object]] = {
 }
 
 
-class Adapter(NamedTuple):
-    digest: str
+_Module = tuple[NDArray[Any], NDArray[Any], float]  # A, B and the scale.
+
+
+class AdapterShare(NamedTuple):
     entries: NDArray[np.int32]
     matrices: NDArray[Any]
+
+
+class Adapter(NamedTuple):
+    digest: str
+    shares: list[AdapterShare]  # One for each device.
 
 
 def read_adapter(folder: Path, manifest: Manifest) -> Adapter:
@@ -50,7 +58,7 @@ def read_adapter(folder: Path, manifest: Manifest) -> Adapter:
         raise SharkrunError(f"{folder} has no {_WEIGHTS}: save the adapter as safetensors")
     try:
         with safe_open(folder / _WEIGHTS, "numpy") as file:
-            return _lay_out(file, config, manifest)
+            return _read(file, config, manifest)
     except (SafetensorError, OSError) as error:
         raise SharkrunError(f"{folder / _WEIGHTS} is truncated or damaged ({error})") from error
 
@@ -71,25 +79,36 @@ def _check_settings(config: dict[str, Any], manifest: Manifest) -> None:
         )
 
 
-def _lay_out(file: Any, config: dict[str, Any], manifest: Manifest) -> Adapter:
-    pairs = _pairs(file.keys(), config, manifest)
-    index, parts = np.zeros((len(manifest.adaptable), len(Entry)), np.int32), list[NDArray[Any]]()
-    kind, offset = np.float32 if manifest.adapter_kind == "f32" else np.float16, 0
-    for entry, (module, (inputs, outputs)) in zip(index, manifest.adaptable.items(), strict=True):
+def _read(file: Any, config: dict[str, Any], manifest: Manifest) -> Adapter:
+    pairs, modules = _pairs(file.keys(), config, manifest), dict[int, _Module]()
+    kind = np.float32 if manifest.adapter_kind == "f32" else np.float16
+    for number, (module, (inputs, outputs)) in enumerate(manifest.adaptable.items()):
         if module in pairs:
             rank, scale = _rank_and_scale(config, module)
             a = _matrix(file, pairs[module]["A"], (rank, inputs), kind)
-            b = _matrix(file, pairs[module]["B"], (outputs, rank), kind)
-            a = np.pad(a, ((0, -rank % RANK_STEP), (0, 0)))
-            b = np.pad(b, ((0, -outputs % RANK_STEP), (0, -rank % RANK_STEP)))
-            parts += [each.reshape(-1, RANK_STEP, each.shape[1]).mT.ravel() for each in (a, b)]
-            entry[Entry.OFFSET], entry[Entry.RANK] = offset, len(a)
-            entry.view(np.float32)[Entry.SCALE] = scale
-            offset += a.size + b.size
-            require_integer("its number of weights", offset, 1, 2**31 - 1)
-    matrices, digest = np.concatenate(parts), hashlib.sha256(index.data)
-    digest.update(matrices.data)
-    return Adapter(digest.hexdigest(), index.ravel(), matrices)
+            modules[number] = a, _matrix(file, pairs[module]["B"], (outputs, rank), kind), scale
+    whole = [Cut([0, inputs], [[0, outputs]]) for inputs, outputs in manifest.adaptable.values()]
+    each_device = [share.cuts for share in manifest.shares] or [whole]
+    shares, digest = [_lay_out(modules, cuts) for cuts in each_device], hashlib.sha256()
+    for array in itertools.chain(*shares):
+        digest.update(array.data)
+    return Adapter(digest.hexdigest(), shares)
+
+
+def _lay_out(modules: dict[int, _Module], cuts: list[Cut]) -> AdapterShare:
+    """A is cut as the module's inputs are, and B as its outputs."""
+    index, parts, offset = np.zeros((len(cuts), len(Entry)), np.int32), list[NDArray[Any]](), 0
+    for number, (a, b, scale) in modules.items():
+        cut, entry, padding = cuts[number], index[number], (0, -len(a) % RANK_STEP)
+        a = np.pad(a[:, slice(*cut.inputs)], (padding, (0, 0)))
+        b = np.concatenate([b[start:stop] for start, stop in cut.outputs])
+        b = np.pad(b, ((0, -len(b) % RANK_STEP), padding))
+        parts += [each.reshape(-1, RANK_STEP, each.shape[1]).mT.ravel() for each in (a, b)]
+        entry[Entry.OFFSET], entry[Entry.RANK] = offset, len(a)
+        entry.view(np.float32)[Entry.SCALE] = scale
+        offset += a.size + b.size
+        require_integer("its number of weights", offset, 1, 2**31 - 1)
+    return AdapterShare(index.ravel(), np.concatenate(parts))
 
 
 def _pairs(names: list[str], config: dict[str, Any], manifest: Manifest) -> dict[str, Any]:

@@ -1,11 +1,14 @@
 """How large the pool of pages and a step may be."""
 
+from collections.abc import Container
+
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.bundle import WEIGHTS
 from sharkrun.runtime.card_memory import Room
 from sharkrun.runtime.device import ELEMENT_BYTES
 from sharkrun.runtime.manifest import Manifest
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.runtime.signature import MAX_DEVICES
 
 DEFAULT_FRACTION = 0.8
 HOST_CAP = 4 << 30
@@ -14,8 +17,14 @@ _MIN_DISK_PAGES = 32
 _MAX_PAGES = 2**31 - 1
 
 
-def page_bytes(manifest: Manifest) -> int:
-    return sum(buffer.page_elements for buffer in manifest.cache) * ELEMENT_BYTES[manifest.kv]
+def page_bytes(manifest: Manifest, devices: Container[int] = range(MAX_DEVICES)) -> int:
+    elements = sum(each.page_elements for each in manifest.cache if each.device in devices)
+    return elements * ELEMENT_BYTES[manifest.kv]
+
+
+def weight_bytes(manifest: Manifest, devices: Container[int]) -> int:
+    shares = [share.weight_bytes for share in manifest.shares] or [manifest.files[WEIGHTS].size]
+    return sum(size for device, size in enumerate(shares) if device in devices)
 
 
 def token_budget(manifest: Manifest, asked: int | None, room: Room) -> int:
@@ -33,33 +42,38 @@ def token_budget(manifest: Manifest, asked: int | None, room: Room) -> int:
     return asked
 
 
-def count_pages(manifest: Manifest, options: EngineOptions, room: Room) -> int:
-    """Checks the number of pages asked for, or chooses one."""
-    pages, fraction, size = options.pages, options.memory_fraction, page_bytes(manifest)
+def count_pages(manifest: Manifest, options: EngineOptions, *rooms: Room) -> int:
+    """Checks the number of pages asked for, or chooses one. Every page is in all the rooms."""
+    limits = [_limits(manifest, options, room) for room in rooms]
+    most, why, _ = min(limits)
+    if options.pages is None:
+        _, why, pages = min(limits, key=lambda limit: limit[2])
+        if not pages:
+            raise SharkrunError(
+                f"no room for a page of {page_bytes(manifest) >> 10} KiB, as {why}: "
+                "raise --memory-fraction, free some memory, or use smaller weights"
+            )
+        return pages
+    if options.pages > most:
+        raise SharkrunError(f"{options.pages} pages do not fit: the most is {most}, as {why}")
+    return options.pages
+
+
+def _limits(manifest: Manifest, options: EngineOptions, room: Room) -> tuple[int, str, int]:
+    """The most pages, the reason for that, and the default number."""
+    fraction, size = options.memory_fraction, page_bytes(manifest, room.devices)
     left = _beside_weights(manifest, room)
     if not room.is_host:  # The logits, and selection's copy of them, dwarf the other activations.
-        left = max(
-            left - 8 * manifest.vocab_size * token_budget(manifest, options.token_budget, room), 0
-        )
+        budget = token_budget(manifest, options.token_budget, room)
+        left = max(left - 8 * manifest.vocab_size * budget, 0)
     most, why = min(left // size, _MAX_PAGES), f"{left >> 20} MiB are free beside the model"
     widest = max(buffer.page_elements for buffer in manifest.cache) * ELEMENT_BYTES[manifest.kv]
     if room.max_buffer // widest < most:
-        most, why = (
-            room.max_buffer // widest,
-            "that fills the device's largest buffer in each layer",
-        )
-    if pages is None:
-        wanted = left * (DEFAULT_FRACTION if fraction is None else fraction)
-        is_capped = fraction is None and room.is_host
-        pages = min(int(min(wanted, HOST_CAP) if is_capped else wanted) // size, most)
-        if not pages:
-            raise SharkrunError(
-                f"no room for a page of {size >> 10} KiB, as {why}: "
-                "raise --memory-fraction, free some memory, or use smaller weights"
-            )
-    if pages > most:
-        raise SharkrunError(f"{pages} pages do not fit: the most is {most}, as {why}")
-    return pages
+        most = room.max_buffer // widest
+        why = "that fills the device's largest buffer in each layer"
+    wanted = left * (DEFAULT_FRACTION if fraction is None else fraction)
+    is_capped = fraction is None and room.is_host
+    return most, why, min(int(min(wanted, HOST_CAP) if is_capped else wanted) // size, most)
 
 
 def count_host_pages(manifest: Manifest, options: EngineOptions, num_pages: int, free: int) -> int:
@@ -81,7 +95,7 @@ def check_disk_cap(manifest: Manifest, max_bytes: int) -> None:
 
 
 def _beside_weights(manifest: Manifest, room: Room) -> int:
-    weights = manifest.files[WEIGHTS].size
+    weights = weight_bytes(manifest, room.devices)
     if weights > room.free:
         raise SharkrunError(
             f"the weights take {weights >> 20} MiB, and the device has {room.free >> 20} MiB free: "

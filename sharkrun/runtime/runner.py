@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import card_memory, cards, cpu, host, known_answer, llvmpipe, pool
+from sharkrun.runtime import host, known_answer, pool
 from sharkrun.runtime.adapters import Slots, read_adapters
-from sharkrun.runtime.bundle import VMFB, WEIGHTS, Bundle
-from sharkrun.runtime.device import CPU_DRIVERS, IREE_ERRORS, Device, Module, reason
+from sharkrun.runtime.bundle import VMFB, Bundle
+from sharkrun.runtime.device import IREE_ERRORS, Module, reason
 from sharkrun.runtime.disk import DiskCache
 from sharkrun.runtime.model import Model
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.runtime.placement import place
 from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.runtime.tiers import DevicePages, DiskPages, Tiers
 from sharkrun.scheduling import LlmTask, Load
@@ -63,32 +64,30 @@ class LocalRunner:
         vmfb, weights = bundle.read(VMFB), bundle.weights()
         adapters = read_adapters(bundle, options) if options.lora else {}
         self.adapters = {name: adapter.digest for name, adapter in adapters.items()}
-        uri, card = _choose_device(bundle, options.device)
-        device, free = Device(uri, options.threads), host.free_memory()
-        room = card_memory.room(card) if card else card_memory.Room(free)
+        (devices, rooms, identity), free = place(bundle, options), host.free_memory()
+        device, *peers = devices
         self.is_cpu, self._slots = device.is_cpu, None
         if adapters:
             limit, kind = options.max_adapters, manifest.adapter_kind
             with _explained("cannot allocate the adapters' slots", if_full="lower --max-adapters"):
-                self._slots = Slots(device, adapters.values(), limit, kind, room)
-            room = room._replace(free=room.free - self._slots.num_bytes)
-        self.token_budget = pool.token_budget(manifest, options.token_budget, room)
-        self.num_pages = pool.count_pages(manifest, options, room)
-        if room.is_host:
-            free = room.free - manifest.files[WEIGHTS].size
-            free -= self.num_pages * pool.page_bytes(manifest)
+                self._slots = Slots(devices, adapters.values(), limit, kind, rooms)
+            rooms = [self._slots.left_of(room) for room in rooms]
+        self.token_budget = pool.token_budget(manifest, options.token_budget, rooms[0])
+        self.num_pages = pool.count_pages(manifest, options, *rooms)
+        for room in (room for room in rooms if room.is_host):
+            free = room.free - pool.weight_bytes(manifest, room.devices)
+            free -= self.num_pages * pool.page_bytes(manifest, room.devices)
         self.num_host_pages = pool.count_host_pages(manifest, options, self.num_pages, free)
 
-        identity = card.name + card.path + card.description if card else cpu.description()
         with _explained(
             f"IREE cannot load {bundle.path}",
             f"rebuild it with `{bundle.rebuild_command}`",
             "export with smaller --weights",
         ):
-            self.model = Model(device, Module(device, vmfb, weights), manifest.vocab_size)
-            known_answer.check_once(bundle, device, self.model, identity)
+            self.model = Model(device, Module(device, vmfb, weights, *peers), manifest.vocab_size)
+            known_answer.check_once(bundle, devices, self.model, identity)
         with _explained(f"cannot allocate {self.num_pages} pages", "lower --pages"):
-            pages = DevicePages(device, manifest, self.num_pages)
+            pages = DevicePages(devices, manifest, self.num_pages)
         disk = None
         if options.disk_cache is not None:
             max_bytes = int(options.disk_cache_gb * 2**30)
@@ -144,24 +143,3 @@ def _explained(problem: str, remedy: str = "", if_full: str = _IF_FULL) -> Itera
         if "RESOURCE_EXHAUSTED" in str(error):
             remedy = f"free some memory, or {if_full}"
         raise SharkrunError(f"{problem} ({reason(error)}){remedy and ': '}{remedy}") from error
-
-
-def _choose_device(bundle: Bundle, asked: str | None) -> tuple[str, cards.Card | None]:
-    manifest, rebuild = bundle.manifest, f"rebuild it with `{bundle.rebuild_command} --target ...`"
-    family, driver = manifest.target.partition(":")[0], (asked or "").partition(":")[0]
-    if family == "cpu" and driver in ("", "cpu", *CPU_DRIVERS):
-        return asked if asked and driver != "cpu" else CPU_DRIVERS[0], None
-    if family == "cpu" or not (driver in ("", family) or driver.isdigit()):
-        raise SharkrunError(
-            f"{bundle.path} is for {manifest.target}, and cannot run on {asked!r}: "
-            f"use --device {family}, or {rebuild}"
-        )
-    try:
-        card = cards.choose(manifest.target, asked)
-    except SharkrunError as error:
-        raise SharkrunError(
-            f"{bundle.path} is for {manifest.target}, but {error}, or {rebuild}"
-        ) from error
-    if "llvmpipe" in card.name:
-        llvmpipe.check(manifest)
-    return card.uri, card

@@ -21,6 +21,9 @@ No dimension may be zero. Kernels clamp every index that they read from these te
 A short band repeats a token. An entry's A is [rank / 16][input][16], and its B follows, as
 [output / 16][rank][16]. Ranks and outputs are padded with zeros to multiples of 16.
 
+With several devices, `index` and `adapters` come once for each, and are on it, as its cache buffers
+are. Everything else is on the first.
+
 Two more entry points measure the device. `read` adds up i32 [N, READ_WORDS], and `multiply` does
 PROBE_ROUNDS rounds of products for each of f32 [N].
 """
@@ -32,7 +35,7 @@ ENTRY_POINTS = ("prefill", "decode")
 ADAPTED = "_adapted"
 BAND, RANK_STEP, MAX_RANK = 4, 16, 64
 PARAMETER_SCOPE = "model"
-MAX_TOP = 20
+MAX_TOP, MAX_DEVICES = 20, 16
 MAX_CONTEXT = 2**24  # Past it, f32 cannot tell positions apart.
 MAX_TOKENS = 16384  # In one call. Vulkan promises only 65,535 workgroups along an axis.
 FEW_TOKENS = 16  # The most that a GPU's `decode` is tuned for. It takes any number.

@@ -9,7 +9,7 @@ from sharkrun.runtime.bundle import VMFB, WEIGHTS, Bundle, record, sibling
 from sharkrun.runtime.device import ELEMENT_BYTES, Device
 from sharkrun.runtime.disk import DiskCache
 from sharkrun.runtime.manifest import Manifest
-from sharkrun.runtime.mover import Mover, Span
+from sharkrun.runtime.mover import Bytes, Mover, Span
 from sharkrun.runtime.worker import Worker
 from sharkrun.scheduling import Load, Location, Transfer
 
@@ -19,37 +19,46 @@ _MAX_WAITING_JOBS = 1 << 16
 
 
 class DevicePages:
-    def __init__(self, device: Device, manifest: Manifest, num_pages: int) -> None:
-        self.device, kind, buffers = device, manifest.kv, manifest.cache
-        self.buffers = [device.allocate((num_pages, each.page_elements), kind) for each in buffers]
-        self._sizes = [each.page_elements * ELEMENT_BYTES[kind] for each in buffers]
+    """A page is a row of every buffer, whichever device that is on."""
+
+    def __init__(self, devices: Sequence[Device], manifest: Manifest, num_pages: int) -> None:
+        self._devices, self._cache, kind = devices, manifest.cache, manifest.kv
+        self.buffers = [
+            devices[each.device].allocate((num_pages, each.page_elements), kind)
+            for each in self._cache
+        ]
+        self._sizes = [each.page_elements * ELEMENT_BYTES[kind] for each in self._cache]
         self.page_bytes = sum(self._sizes)
+
+    def movers(self) -> list[Mover]:
+        return [Mover(device) for device in self._devices]
 
     def move(
         self,
-        mover: Mover,
+        movers: Sequence[Mover],
         writes: Sequence[tuple[int, bytes]] = (),
         copies: Sequence[tuple[int, int]] = (),
         reads: Sequence[int] = (),
     ) -> list[bytes]:
         """`Mover.move`, for whole pages."""
-        starts = list(itertools.accumulate(self._sizes, initial=0))
-        parts = mover.move(
-            [
-                (span, memoryview(data)[start : start + span[2]])
-                for page, data in writes
-                for span, start in zip(self._spans(page), starts, strict=False)
-            ],
-            [pair for pages in copies for pair in zip(*map(self._spans, pages), strict=True)],
-            [span for page in reads for span in self._spans(page)],
-        )
-        count = len(self.buffers)
-        return [
-            b"".join(p.data for p in parts[at : at + count]) for at in range(0, len(parts), count)
-        ]
+        starts, span = list(itertools.accumulate(self._sizes, initial=0)), self._span
+        parts: dict[tuple[int, int], Bytes] = {}
+        for device, mover in enumerate(movers):
+            own = [index for index, each in enumerate(self._cache) if each.device == device]
+            wanted = list(itertools.product(reads, own))
+            found = mover.move(
+                [
+                    (span(page, index), memoryview(data)[starts[index] : starts[index + 1]])
+                    for (page, data), index in itertools.product(writes, own)
+                ],
+                [(span(a, i), span(b, i)) for (a, b), i in itertools.product(copies, own)],
+                [span(*each) for each in wanted],
+            )
+            parts.update(zip(wanted, found, strict=True))
+        return [b"".join(parts[page, i].data for i in range(len(self._cache))) for page in reads]
 
-    def _spans(self, page: int) -> list[Span]:
-        return [(b, page * size, size) for b, size in zip(self.buffers, self._sizes, strict=True)]
+    def _span(self, page: int, index: int) -> Span:
+        return self.buffers[index], page * self._sizes[index], self._sizes[index]
 
 
 class DiskPages:
@@ -57,7 +66,7 @@ class DiskPages:
 
     def __init__(self, cache: DiskCache, bundle: Bundle, identity: str, pages: DevicePages) -> None:
         """`identity` describes the device, whose arithmetic may differ from another's."""
-        self._cache, self._pages, self._mover = cache, pages, Mover(pages.device)
+        self._cache, self._pages, self._movers = cache, pages, pages.movers()
         # The VMFB stands for the kernels, and for the cache's type and layout.
         described = bundle.manifest.files[VMFB].sha256, identity
         self._namespace = self._hash_weights(bundle) + repr(described).encode()
@@ -99,7 +108,7 @@ class DiskPages:
                 data = self._unwritten.get(key) or self._cache.read(key, self._pages.page_bytes)
                 if data is None:
                     break
-                self._pages.move(self._mover, [(destination.page, data)])
+                self._pages.move(self._movers, [(destination.page, data)])
                 count += 1
         finally:
             done(load, count)
@@ -119,7 +128,7 @@ class DiskPages:
 
 class Tiers:
     def __init__(self, device: DevicePages, disk: DiskPages | None) -> None:
-        self.device, self.disk, self._mover = device, disk, Mover(device.device)
+        self.device, self.disk, self._movers = device, disk, device.movers()
         self._host: dict[int, bytes] = {}
 
     def transfer(self, transfers: Sequence[Transfer]) -> None:
@@ -144,7 +153,7 @@ class Tiers:
             else:
                 reads.append((source.page, destination))
         pages = [page for page, _ in reads if page is not None]
-        contents = iter(self.device.move(self._mover, writes, copies, pages))
+        contents = iter(self.device.move(self._movers, writes, copies, pages))
         for page, destination in reads:
             if destination.tier == "host":
                 self._host[destination.page] = next(contents)

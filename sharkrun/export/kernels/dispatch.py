@@ -14,6 +14,7 @@ from sharkrun.export.kernels.values import I16, INDEX, Size, Type, Value
 class TensorType:
     shape: tuple[int | None, ...]  # None is a dynamic dimension.
     element: str
+    device: int = 0  # Of an entry point's argument.
 
     def __str__(self) -> str:
         return "x".join([*(str(dim or "?") for dim in self.shape), self.element])

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sharkrun.export import experts, lora, ops
-from sharkrun.export.kernels import adaptation, lookup, norm, routing, selection, spans
+from sharkrun.export import experts, lora, ops, shares
+from sharkrun.export.kernels import adaptation, joining, lookup, norm, routing, selection, spans
 from sharkrun.export.kernels.cpu import attention as cpu_attention
 from sharkrun.export.kernels.cpu import embedding as cpu_embedding
 from sharkrun.export.kernels.cpu import probes as cpu_probes
@@ -33,6 +33,7 @@ _SHARED: _Kernels = {
     experts.Group: routing.group,
     experts.Spread: routing.spread,
     experts.Blend: routing.blend,
+    shares.Sum: joining.add,
     lora.Adapt: adaptation.adapt,
     lora.AdaptInPlace: adaptation.adapt,
 }
@@ -75,6 +76,9 @@ def lower(
 
 def generate(name: str, stage: ops.Stage, kinds: Sequence[ArgumentType], target: Target) -> str:
     """An executable, and a private function `name` that applies the stage to tensors."""
+    if isinstance(stage, shares.Send):
+        assert isinstance(kinds[0], TensorType)
+        return joining.transfer(name, stage, kinds[0])
     team = (
         CpuTeam(name, target.isa) if target.isa else GpuTeam(name, target, _threads(stage, target))
     )

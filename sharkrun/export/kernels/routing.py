@@ -6,7 +6,7 @@ from sharkrun.export.experts import Blend, Group, Route, Spread
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.selection import Scores
 from sharkrun.export.kernels.team import Team
-from sharkrun.export.kernels.values import F32, I32, INDEX, Value
+from sharkrun.export.kernels.values import F32, I32, INDEX, Operand, Value
 
 
 def route(team: Team, op: Route, logits: Buffer, choices: Buffer, weights: Buffer) -> None:
@@ -66,15 +66,22 @@ def spread(team: Team, op: Spread, x: Buffer, places: Buffer, out: Buffer) -> No
 
 
 def blend(
-    team: Team, op: Blend, residual: Buffer, y: Buffer, places: Buffer, weights: Buffer, out: Buffer
+    team: Team,
+    op: Blend,
+    residual: Buffer | None,
+    y: Buffer,
+    places: Buffer,
+    weights: Buffer,
+    out: Buffer,
 ) -> None:
-    (token,) = team.grid(residual.size(0))
+    (token,) = team.grid(places.size(0))
     width, rows = y.fixed(1), _rows(places, token, y)
     with team.across(width) as strip:
-        total = team.load(residual, token * width, strip)
+        total: Operand = team.load(residual, token * width, strip) if residual else 0.0
         for rank, row in enumerate(rows):
             weight = weights[token * len(rows) + rank]
             total = team.fma(team.load(y, row * width, strip), weight, total)
+        assert isinstance(total, Value)
         team.store(out, token * width, strip, total)
 
 
