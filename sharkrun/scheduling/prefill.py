@@ -61,7 +61,7 @@ class ChunkedPrefillScheduler:
         while self._line and len(self._loading) + len(self.chunking) < num_seats:
             sequence, is_owed = self._line.first(self._rank)
             own = self._standing(sequence)
-            ahead = sum(self._standing(each) <= own for each in self.allowed())
+            ahead = sum(self._standing(each) <= own for each in self._rivals(sequence, num_seats))
             is_crowded = ahead >= self._max_chunked or len(self._following) >= _MAX_FOLLOWERS
             if is_crowded and not is_owed:
                 return
@@ -105,6 +105,13 @@ class ChunkedPrefillScheduler:
                 self.admit(num_seats - len(done))
         self._num_skips = self._num_skips + 1 if senior and senior.planned == before else 0
         return done
+
+    def _rivals(self, sequence: Sequence, num_seats: int) -> list[Sequence]:
+        """Prompts that wait for their adapter's turn are out of the way of those behind them,
+        unless they would take the last half of the pool or of the seats."""
+        pool = self._cache.device
+        is_tight = 2 * pool.num_free < pool.num_pages or 2 * len(self.chunking) > num_seats
+        return self.chunking if is_tight and not self._allows(sequence) else self.allowed()
 
     def _standing(self, sequence: Sequence) -> Any:
         return self._rank(sequence, sequence.group.account.tokens)

@@ -11,12 +11,12 @@ _TURN = PATIENCE + 1  # Steps. No policy can hold either prompts or decodes back
 class Turns:
     """Adapters queue. The first few run, and each goes to the back once it has had its steps.
 
-    The others' sequences keep their seats and pages. Those with no adapter never wait.
+    The others' sequences keep their seats and pages. Those with no adapter need no turn.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._queue: dict[str, int] = {}  # With the steps that each has had in this turn.
+        self._queue: dict[str, int] = {}  # With the steps since its first row in this turn.
         self._running: set[str] = set()
 
     def begin(self, wanting: Iterable[Sequence]) -> None:
@@ -33,7 +33,8 @@ class Turns:
         return name is None or name in self._running
 
     def end(self, rows: Iterable[LlmTaskInput]) -> None:
-        for name in dict.fromkeys(row.adapter for row in rows):
+        begun = (name for name, steps in self._queue.items() if steps and name in self._running)
+        for name in dict.fromkeys([*begun, *(row.adapter for row in rows)]):
             if name is not None:
                 self._queue[name] = self._queue.get(name, 0) + 1
                 if self._queue[name] == _TURN:
