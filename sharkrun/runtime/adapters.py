@@ -50,9 +50,9 @@ class Slots:
         )
         most = min(min(r.free // self._slot_bytes(r), r.max_buffer // widest) for r in rooms)
         if count > most:
+            remedy = f"give a --max-adapters of {most} at most" if most else "use a smaller one"
             raise SharkrunError(
-                f"{count} adapters of {widest >> 20} MiB do not fit the device: "
-                f"give a --max-adapters of {most} at most"
+                f"{count} adapters of {widest >> 20} MiB do not fit the device: {remedy}"
             )
         self.buffers: list[DeviceArray] = [
             device.allocate((count, array.size), element)

@@ -26,7 +26,7 @@ _UNDERSTOOD = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("fan_in_fan_out", "auto_mapping", "peft_version", "revision", "inference_mode"),
     *("lora_dropout", "megatron_core", "eva_config", "qalora_group_size", "ensure_weight_tying"),
-    *("runtime_config", "unsloth_fixed"),
+    *("runtime_config", "unsloth_fixed", "unsloth_training_method"),
 }
 _ALLOWED: dict[str, list[object]] = {
     "peft_type": ["LORA"],
@@ -84,7 +84,8 @@ def _read(file: Any, config: dict[str, Any], manifest: Manifest) -> Adapter:
     kind = np.float32 if manifest.adapter_kind == "f32" else np.float16
     for number, (module, (inputs, outputs)) in enumerate(manifest.adaptable.items()):
         if module in pairs:
-            rank, scale = _rank_and_scale(config, module)
+            as_saved = _TENSOR.sub(r"\1", pairs[module]["A"])
+            rank, scale = _rank_and_scale(config, as_saved)
             a = _matrix(file, pairs[module]["A"], (rank, inputs), kind)
             modules[number] = a, _matrix(file, pairs[module]["B"], (outputs, rank), kind), scale
     whole = [Cut([0, inputs], [[0, outputs]]) for inputs, outputs in manifest.adaptable.values()]
