@@ -71,6 +71,13 @@ def _settle(origin: Origin, target: Target) -> Build:
     check_divisible(origin.shape, target.num_devices)
     assert options.kv and options.page_size
     context = options.max_context or origin.shape.default_context
+    row = max((8 * len(rope.frequencies) for rope in origin.shape.ropes if rope), default=0)
+    if not options.max_context and 0 < target.max_buffer_bytes < row * context:
+        context = target.max_buffer_bytes // row
+        origin.notes.append(
+            f"The context is {context} tokens, the most whose table of angles fits a buffer on "
+            "every card of this target. --max-context raises it"
+        )
     return Build(target, origin.weights, options.kv, options.page_size, context)
 
 

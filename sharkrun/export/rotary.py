@@ -14,7 +14,8 @@ from sharkrun.export.config import Config
 
 _COMMON = "type rope_type rope_theta partial_rotary_factor original_max_position_embeddings"
 _KEYS = {
-    "yarn": "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned",
+    "yarn": "factor attention_factor beta_fast beta_slow mscale mscale_all_dim truncate finetuned "
+    "attn_factor",
     "longrope": "factor attention_factor short_factor long_factor",
 }
 
@@ -44,7 +45,7 @@ def nested(config: Config) -> Config:
 
 def read(config: Config, head_dim: int, may_be_partial: bool = False) -> Rope:
     own = nested(config).settings
-    rope = Config(config.settings | {"rope_type": None} | own)
+    rope = Config(config.settings | {"rope_type": None} | own, config.notes)
     kind = rope.one_of("rope_type", "default", "linear", "llama3", "yarn", "longrope")
     if kind in _KEYS:
         require_known(f"{kind} setting", own, f"{_COMMON} {_KEYS[kind]}".split())
@@ -93,6 +94,9 @@ def _yarn(rope: Config, periods: Tensor, first: float) -> Rope:
     usual = gain(1)
     if rope.get("mscale", 0) and rope.get("mscale_all_dim", 0):
         usual = gain(rope.positive("mscale")) / gain(rope.positive("mscale_all_dim"))
+    if rope.positive("attn_factor", 1) != 1:
+        usual *= rope.positive("attn_factor")
+        rope.notes.append("attn_factor scales YaRN's gain, as in vLLM. transformers ignores it")
     frequencies = 1.0 / (factor * periods) * (1 - kept) + 1.0 / periods * kept
     return Rope(frequencies, rope.positive("attention_factor", usual), int(factor * first))
 

@@ -17,6 +17,7 @@ from sharkrun.export.models.llama import like_llama, windows
 
 
 def qwen2(config: Config) -> Architecture:
+    config.refuse("dual_chunk_attention_config")
     first = config.get("max_window_layers", 28)
     require_integer("config.json's max_window_layers", first, 0, MAX_LAYERS)
     seen = windows(_switched(config), lambda layer: layer >= first)
