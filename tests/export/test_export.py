@@ -148,6 +148,13 @@ def test_rotary_angles_match_transformers_at_long_positions(settings):
     torch.testing.assert_close(got, torch.cat([cos[0, :, :12], sin[0, :, :12]], 1))
 
 
+def test_yarns_attn_factor_scales_the_gain_and_says_so():
+    config = Config(TINY | {"rope_parameters": YARN | {"attn_factor": 0.5}})
+    usual = rotary.read(Config(TINY | {"rope_parameters": YARN}), 24).angles(50)
+    torch.testing.assert_close(rotary.read(config, 24).angles(50), usual / 2)
+    assert "attn_factor" in config.notes[0]
+
+
 def test_a_tied_f16_model_with_a_derived_head_size_and_no_tokenizer(tmp_path):
     changes = {"tie_word_embeddings": True, "hidden_act": "gelu_pytorch_tanh", "head_dim": 18}
     model = save_tiny(tmp_path, **changes).half()

@@ -15,6 +15,7 @@ from sharkrun.export.models import describe
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.origin import from_checkpoint
 from sharkrun.export.target_names import parse_target
+from sharkrun.runtime.peft import read_adapter
 from tests.export import gguf_files
 from tests.families import FAMILIES, bundle, make_model, randomised, save_adapter, saved
 from tests.support import (
@@ -79,11 +80,11 @@ def test_a_real_gpt2_gives_the_greedy_tokens_of_transformers(name):
         )
 
 
-def uncompiled(folder, **options):
+def uncompiled(folder, target="cpu", **options):
     """The manifest, whose known answer comes from the ops' torch definitions."""
     origin = from_checkpoint(str(folder), ExportOptions(kv="f32", **options))
     return assemble(
-        scratch() / "m.vmfb", origin, parse_target("cpu"), lambda _: b"", lambda *_: None
+        scratch() / "m.vmfb", origin, parse_target(target), lambda _: b"", lambda *_: None
     )
 
 
@@ -148,6 +149,12 @@ def test_a_long_context_takes_phi3s_long_factors(tmp_path):
     assert_matches(uncompiled(tmp_path, max_context=50), model)
 
 
+def test_the_default_context_fits_a_vulkan_buffer(tmp_path):
+    make_model("qwen3", max_position_embeddings=2**21).save_pretrained(tmp_path)
+    manifest = uncompiled(tmp_path, "vulkan")
+    assert manifest.max_context == 2**27 // (4 * 24) and "--max-context" in manifest.notes[0]
+
+
 def test_gemma3s_text_model_is_found_beside_its_vision_model(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 28, "patch_size": 14}
@@ -158,7 +165,11 @@ def test_gemma3s_text_model_is_found_beside_its_vision_model(tmp_path):
     )
     model = randomised(transformers.Gemma3ForConditionalGeneration(config))
     model.save_pretrained(tmp_path)
-    assert_matches(uncompiled(tmp_path), model)
+    manifest = uncompiled(tmp_path)
+    assert_matches(manifest, model)
+    pattern = {r"language_model\.layers\.1\.mlp\.up_proj": 3}
+    save_adapter(model, tmp_path / "a", target_modules=["up_proj"], rank_pattern=pattern)
+    assert read_adapter(tmp_path / "a", manifest).digest  # A rank of 8 would be refused.
 
 
 # Settings of transformers that concern training, generation or bookkeeping.
@@ -197,6 +208,7 @@ def test_every_setting_that_transformers_declares_is_looked_at(family, monkeypat
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),
         ("qwen2", {"layer_types": ["full_attention", "chunked_attention"]}, "chunked_attention"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention"),
         ("qwen3", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("qwen3", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "not 'dynamic'"),
         ("qwen3", {"rope_scaling": {"type": "yarn", "llama_4_scaling_beta": 1}}, "llama_4_scaling"),

@@ -235,3 +235,28 @@ def test_adapters_take_turns_and_none_starves(policy):
     assert max(waits.values()) < (60 if policy == "decode-first" else 400)
     assert min(map(len, gained.values())) > 2
     assert waits[None] <= (2 if policy == "decode-first" else 18)
+
+
+def test_prompts_that_wait_for_a_turn_leave_room_for_an_urgent_plain_request():
+    scheduler, runner = Scheduler(num_pages=1100, max_adapters=8, policy="deadline"), Machine()
+    for name in range(64):
+        scheduler.submit(
+            LlmRequest(name, prompt(500), max_tokens=20, adapter=str(name), priority=9)
+        )
+    for _ in range(20):
+        step(scheduler, runner)
+    scheduler.submit(LlmRequest("urgent", prompt(600), max_tokens=1))
+    assert "urgent" in {row.task_id for row in scheduler.plan().rows}
+
+
+def test_a_turn_ends_though_its_adapter_is_seldom_given_a_row():
+    scheduler = Scheduler(num_pages=4096, token_budget=64, max_adapters=1, policy="deadline")
+    scheduler.submit(LlmRequest("b", [1, 2, 3], adapter="b"))
+    scheduler.submit(LlmRequest("a", [4] * 5000, adapter="a", priority=9))
+    gained = [0]
+    for number in range(400):
+        scheduler.submit(LlmRequest(number, [number] * 64, max_tokens=1))
+        task = scheduler.plan()
+        events = scheduler.commit(task, [[0] * row.num_logits for row in task.rows])
+        gained += [number for event in events if event.task_id == "b"]
+    assert max(b - a for a, b in pairwise([*gained, 400])) < 60
