@@ -10,7 +10,7 @@ from sharkrun.export import experts, ops
 from sharkrun.export.architecture import Architecture
 from sharkrun.export.layers import Attention, Build, Norm, NormOf, Positions, Projection, Step
 from sharkrun.export.quantise import BLOCK
-from sharkrun.export.shares import Part, Send, Share, Sum, whole
+from sharkrun.export.shares import Finish, Part, Send, Share, Sum, whole
 
 
 class Layer(nn.Module):
@@ -147,5 +147,5 @@ class Decoder(Stack):
             parts = [
                 stack.partial_sum(index, half, step, copy, None) for stack, step, copy in others
             ]
-            total = Sum()(total, *map(Send(0), parts))
+            total = Sum()(Finish(0)(total), *map(Send(0), parts))
         return norms[half](total, residual=x) if norms else total

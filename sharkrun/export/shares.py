@@ -81,11 +81,24 @@ class Send(Op):
     device: int
     element: str = "f32"
 
+    verb = "transfer"
+
     def results(self, *arguments: Any) -> Shapes:
         return [(tuple(arguments[0].shape), self.element)]
 
     def eager(self, x: Tensor) -> Tensor:
         return x
+
+
+@dataclass(frozen=True)
+class Finish(Send):
+    """Ends a submission on the device that made the tensor.
+
+    IREE would submit that work with the sum that follows it, and so start it only when the other
+    devices had finished theirs.
+    """
+
+    verb = "barrier"
 
 
 @dataclass(frozen=True)

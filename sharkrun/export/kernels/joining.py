@@ -3,7 +3,7 @@
 from sharkrun.export.kernels.builder import Buffer
 from sharkrun.export.kernels.dispatch import TensorType
 from sharkrun.export.kernels.team import Team
-from sharkrun.export.shares import Send, Sum
+from sharkrun.export.shares import Finish, Send, Sum
 
 
 def add(team: Team, op: Sum, first: Buffer, *rest: Buffer) -> None:
@@ -28,7 +28,7 @@ def transfer(name: str, op: Send, kind: TensorType) -> str:
     return f"""
 util.func private @{name}(%x: {tensor}) -> {tensor} {{
 {sizes}
-%sent = flow.tensor.transfer %x : {tensor}{{{", ".join(f"%size{axis}" for axis in axes)}}}
-    to #hal.device.promise<@__device_{op.device}>
+%sent = flow.tensor.{op.verb} %x : {tensor}{{{", ".join(f"%size{axis}" for axis in axes)}}}
+    {"on" if isinstance(op, Finish) else "to"} #hal.device.promise<@__device_{op.device}>
 util.return %sent : {tensor}
 }}"""
