@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from sharkrun.export import experts, lora, ops, probes
+from sharkrun.export import experts, lora, ops, probes, shares
 from sharkrun.export.packing import FLOATS, Matrix
 from sharkrun.runtime.signature import BAND, PICKED_WIDTH, READ_WORDS, Pick, mask_width
 
@@ -94,14 +94,14 @@ def routing():
     logits[0, [3, 17]] = 5
     choices, weights = experts.Route(3, False)(logits)
     places, _ = experts.Group(19)(choices)
+    blended = torch.randn(27, 37), places, weights
     return {
         "route": Case(experts.Route(3, False), [(logits,)], {0: 1}),
         "route_normalised": Case(experts.Route(2, True), [(logits,)], {0: 1}),
         "group": Case(experts.Group(19), [(choices,), (choices[:1],)], {0: 1}, 0),
         "spread": Case(experts.Spread(), [(x, places)], {0: 1, 1: 1}, 0),
-        "blend": Case(
-            experts.Blend(), [(x, torch.randn(27, 37), places, weights)], dict.fromkeys(range(4), 1)
-        ),
+        "blend": Case(experts.Blend(), [(x, *blended)], dict.fromkeys(range(4), 1)),
+        "blend_onto_zero": Case(experts.Blend(), [(None, *blended)], {1: 1, 2: 1, 3: 1}),
     }
 
 
@@ -208,6 +208,7 @@ def cases(order):
         "project_f16_gated": project("f16", 48, 7, True, "gelu_tanh", "residual"),
         "project_f32": project("f32", 1, 130, False, "gelu_tanh", "norm bias"),
         "take": Case(ops.Take(), [(torch.randn(9, 139), i32([pick(8), pick(0)]))], {0: 1, 1: 1}, 0),
+        "sum": Case(shares.Sum(), [tuple(torch.randn(3, 5, 139))], {0: 1, 1: 1, 2: 1}, 0),
         "select_small": selection(13),
         "select_large": selection(1031),
     }

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,9 +84,8 @@ def test_a_real_gpt2_gives_the_greedy_tokens_of_transformers(name):
 def uncompiled(folder, target="cpu", **options):
     """The manifest, whose known answer comes from the ops' torch definitions."""
     origin = from_checkpoint(str(folder), ExportOptions(kv="f32", **options))
-    return assemble(
-        scratch() / "m.vmfb", origin, parse_target(target), lambda _: b"", lambda *_: None
-    )
+    placed = replace(parse_target(target), num_devices=options.get("tensor_parallel", 1))
+    return assemble(scratch() / "m.vmfb", origin, placed, lambda _: b"", lambda *_: None)
 
 
 def assert_matches(manifest, model):
@@ -99,12 +99,20 @@ def reloaded(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_model_split_between_two_devices_gives_the_same_logits(family):
+    folder, model = saved(family)
+    assert_matches(uncompiled(folder, tensor_parallel=2), model)
+
+
+@pytest.mark.parametrize("count", [1, 2])
 @pytest.mark.parametrize("family", gguf_files.FAMILIES)
-def test_a_gguf_file_gives_its_models_logits(family, tmp_path):
+def test_a_gguf_file_gives_its_models_logits(family, count, tmp_path):
     model = gguf_files.random_model(family, rope_theta=1e4)
     model.save_pretrained(tmp_path)
     state = load_file(tmp_path / "model.safetensors")
-    assert_matches(uncompiled(gguf_files.write_gguf(tmp_path / "m.gguf", state, family)), model)
+    path = gguf_files.write_gguf(tmp_path / "m.gguf", state, family)
+    assert_matches(uncompiled(path, tensor_parallel=count), model)
 
 
 OLD_GEMMA = {"rope_theta": 5e4, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}

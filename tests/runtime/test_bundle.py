@@ -117,7 +117,7 @@ def test_a_bundle_of_format_version_1_runs_and_can_be_rebuilt(vmfb):
     """It had no entry points for adapters, and these names for its weights."""
     path = sibling(vmfb, ".manifest.json")
     data = json.loads(path.read_text()) | {"version": 1}
-    for name in ("adaptable", "adapter_kind", "notes"):
+    for name in ("adaptable", "adapter_kind", "notes", "shares"):
         del data[name]
     path.write_text(json.dumps(data | {"checksum": manifest._checksum(data)}))
     names = {re.sub(r"\d", "N", name) for name, _ in Bundle(vmfb).weights().items()}
