@@ -1,6 +1,7 @@
 """Bundles for several devices, run on as many CPU devices. `-s` shows the measured differences."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,10 +9,11 @@ import torch
 from sharkrun import Engine, Request, Sampling, SharkrunError
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.pipeline import export
-from sharkrun.runtime import pool
+from sharkrun.runtime import cards, pool
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.card_memory import Room
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.runtime.placement import place
 from tests.families import make_model, save_adapter
 from tests.support import SMOL, exported, random_prompts, scratch, shared, sharkrun, vulkan_device
 
@@ -125,11 +127,25 @@ def test_a_rebuild_keeps_the_split(tmp_path):
     assert alone(tmp_path / "m.vmfb", REQUESTS[:1]) == alone(bundle(2), REQUESTS[:1])
 
 
+def test_separate_vulkan_cards_are_refused(monkeypatch):
+    two = [cards.Card("vulkan", index, "Card", str(index), "") for index in (0, 1)]
+    monkeypatch.setattr(cards, "listed", lambda family: two)
+    split = Bundle(bundle(2))
+    split.manifest = replace(split.manifest, target="vulkan:generic", cpu_architecture=None)
+    with pytest.raises(SharkrunError, match=r"cannot pass data between vulkan://0 .* vulkan://1"):
+        place(split, EngineOptions())
+
+
 @pytest.mark.slow
 def test_two_logical_vulkan_devices_match_one_cpu(lora):
     vulkan_device()
     got = alone(bundle(2, "vulkan"), REQUESTS, lora=lora, device="0,0")
-    assert largest_difference(got, alone(bundle(1), REQUESTS, lora=lora)) < 1e-4
+    worst = largest_difference(got, alone(bundle(1), REQUESTS, lora=lora))
+    print(f"\n2 Vulkan devices: largest difference in log-probability {worst:.1e}")
+    assert worst < 1e-4
+    with Engine.load(bundle(2, "vulkan"), lora=lora, device="0,0", pages=12, preempt="swap") as run:
+        assert [result.choices for result in run.generate(REQUESTS)] == got
+        assert run.stats()["swapped_pages"]
 
 
 @pytest.mark.slow

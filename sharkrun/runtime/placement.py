@@ -25,7 +25,13 @@ def place(bundle: Bundle, options: EngineOptions) -> Placement:
     chosen: list[cards.Card] = []
     for name in names:
         chosen.append(_card(bundle, name, chosen))
-    devices = [Device(card.uri, options.threads) for card in chosen]
+    if chosen[0].family == "vulkan" and len(set(chosen)) > 1:
+        raise SharkrunError(
+            f"{bundle.path} is split, and IREE's Vulkan driver cannot pass data between "
+            f"{' and '.join(map(str, chosen))}: export for cuda or hip, or with --tensor-parallel 1"
+        )
+    opened = {card: Device(card.uri, options.threads) for card in dict.fromkeys(chosen)}
+    devices = [opened[card] for card in chosen]
     memories: dict[int | None, list[int]] = {}
     for number, card in enumerate(chosen):
         memories.setdefault(None if card.shares_host_memory else card.index, []).append(number)
