@@ -18,6 +18,7 @@ class EngineOptions:
     threads: int | None = None
     pages: int | None = None
     memory_fraction: float | None = None
+    host_memory: int | None = None  # The most bytes of the host's that count as free.
     token_budget: int | None = None
     max_sequences: int = 256
     max_chunked: int = 2
@@ -42,6 +43,7 @@ class EngineOptions:
             ("token_budget", require_integer, 1, MAX_TOKENS),
             ("host_pages", require_integer, 0, 2**31 - 1),
             ("memory_fraction", require_number, 0, 1),
+            ("host_memory", require_integer, 1, 2**63),
         ):
             if getattr(self, name) is not None:
                 check(name, getattr(self, name), low, high)

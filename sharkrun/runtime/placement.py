@@ -21,7 +21,7 @@ def place(bundle: Bundle, options: EngineOptions) -> Placement:
     if bundle.manifest.cpu_architecture:
         threads = max((options.threads or default_threads()) // len(names), 1)
         devices = [Device(CPU_DRIVERS[0] if n in ("", "cpu") else n, threads) for n in names]
-        return Placement(devices, [Room(host.free_memory())], cpu.description())
+        return Placement(devices, [Room(host_memory(options))], cpu.description())
     chosen: list[cards.Card] = []
     for name in names:
         chosen.append(_card(bundle, name, chosen))
@@ -37,6 +37,11 @@ def place(bundle: Bundle, options: EngineOptions) -> Placement:
         memories.setdefault(None if card.shares_host_memory else card.index, []).append(number)
     rooms = [card_memory.room(chosen[own[0]])._replace(devices=own) for own in memories.values()]
     return Placement(devices, rooms, "".join(c.name + c.path + c.description for c in chosen))
+
+
+def host_memory(options: EngineOptions) -> int:
+    free = host.free_memory()
+    return min(free, options.host_memory or free)
 
 
 def _names(bundle: Bundle, asked: str | None) -> list[str]:

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Protocol
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime import host, known_answer, pool
+from sharkrun.runtime import known_answer, pool
 from sharkrun.runtime.adapters import Slots, read_adapters
 from sharkrun.runtime.bundle import VMFB, Bundle
 from sharkrun.runtime.device import IREE_ERRORS, Module, reason
 from sharkrun.runtime.disk import DiskCache
 from sharkrun.runtime.model import Model
 from sharkrun.runtime.options import EngineOptions
-from sharkrun.runtime.placement import place
+from sharkrun.runtime.placement import host_memory, place
 from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.runtime.tiers import DevicePages, DiskPages, Tiers
 from sharkrun.scheduling import LlmTask, Load
@@ -64,7 +64,7 @@ class LocalRunner:
         vmfb, weights = bundle.read(VMFB), bundle.weights()
         adapters = read_adapters(bundle, options) if options.lora else {}
         self.adapters = {name: adapter.digest for name, adapter in adapters.items()}
-        (devices, rooms, identity), free = place(bundle, options), host.free_memory()
+        (devices, rooms, identity), free = place(bundle, options), host_memory(options)
         device, *peers = devices
         self.is_cpu, self._slots = device.is_cpu, None
         if adapters:
