@@ -16,10 +16,11 @@ from typing import TYPE_CHECKING, Any
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
 from sharkrun.generation import Generation
+from sharkrun.intake import Intake
 from sharkrun.loop import Loop
 from sharkrun.observer import Observer
 from sharkrun.requests import Prompt, Request, Result, Sampling, Score
-from sharkrun.runtime.bundle import TEMPLATE, TOKENIZER, Bundle
+from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.model import Model
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.process import open_runner
@@ -28,7 +29,6 @@ from sharkrun.scheduling import LlmRequest, Scheduler
 from sharkrun.scoring import Echo, Scoring
 from sharkrun.speculation import load_drafter
 from sharkrun.stream import Stream
-from sharkrun.text.tokenizer import Tokenizer
 from sharkrun.timeline import Timeline
 
 if TYPE_CHECKING:
@@ -48,10 +48,6 @@ class Engine:
                 on_failure.callback(drafter.close)
             runner = open_runner(bundle, options)
             on_failure.callback(runner.close)
-            texts = bundle.read_text(TOKENIZER), bundle.read_text(TEMPLATE)
-            self._tokenizer = Tokenizer(
-                *texts, manifest.special_tokens, manifest.vocab_size, manifest.stop_tokens
-            )
             self._scheduler = Scheduler(
                 num_pages=runner.num_pages,
                 page_size=manifest.page_size,
@@ -66,10 +62,11 @@ class Engine:
                 disk=options.disk_cache is not None,
                 max_adapters=options.max_adapters,
             )
+            self._intake = Intake(bundle, self._scheduler.capacity, runner.adapters)
             timeline = None if options.trace is None else Timeline(Path(options.trace).absolute())
             on_failure.pop_all()
         self._token_budget, self._timeline = runner.token_budget, timeline
-        self._adapters = runner.adapters
+        self._adapters, self._tokenizer = runner.adapters, self._intake.tokenizer
         observers += (timeline,) if timeline else ()
         overlap = True if options.overlap is None and not runner.is_cpu else options.overlap
         self._loop = Loop(runner, self._scheduler, overlap, observers, drafter)
@@ -171,15 +168,13 @@ class Engine:
         assert isinstance(self._loop.runner, LocalRunner)
         return self._loop.runner.model
 
-    def _compile(self, sampling: Sampling) -> Constraint | None:
-        return self._tokenizer.vocabulary.compile(sampling) if sampling.constraint else None
-
     def _prepare(
         self,
         given: Prompt | Request,
         sampling: Sampling | None,
         raw: bool,
         compiled: Constraint | None = None,
+        resumed: Mapping[int, Sequence[int]] | None = None,
     ) -> Generation:
         arrival = time.monotonic()
         if not isinstance(given, Request):
@@ -187,12 +182,11 @@ class Engine:
         sampling = given.sampling or sampling or Sampling()
         require(isinstance(sampling, Sampling), "sampling", sampling, "a Sampling")
         prompt = self._tokenizer.encode(given.prompt, given.raw or raw, self.capacity)
-        for token in itertools.chain(sampling.logit_bias, *sampling.stop_sequences):
-            self._tokenizer.token_id(token)
+        self._intake.check_tokens(sampling)
         stop_tokens = frozenset(() if sampling.ignore_eos else self._manifest.stop_tokens)
         settings = {"max_tokens": sampling.max_tokens, "stop_tokens": stop_tokens, "n": sampling.n}
-        request, stream = self._open(given, prompt, arrival=arrival, **settings)
-        defaults, constraint = self._manifest.sampling, compiled or self._compile(sampling)
+        request, stream = self._open(given, prompt, arrival=arrival, resumed=resumed, **settings)
+        defaults, constraint = self._manifest.sampling, compiled or self._intake.compile(sampling)
         return Generation(request, sampling, defaults, self._tokenizer, stream, constraint)
 
     def _prepare_echo(self, given: Request, num_top: int) -> Echo:
@@ -216,14 +210,8 @@ class Engine:
         return request, Stream(prompt, request.n, partial(self._loop.cancel, request.task_id))
 
     def _digest(self, adapter: str | None) -> str | None:
-        if adapter is None:
-            return None
-        if not self._adapters:
-            raise SharkrunError(
-                f"there is no adapter {adapter!r:.80}: load it with --lora NAME=DIR"
-            )
-        require_known("adapter", [str(adapter)], self._adapters)
-        return self._adapters[adapter]
+        self._intake.check_adapter(adapter)
+        return None if adapter is None else self._adapters[adapter]
 
     def _score(
         self, tokens: list[int], context: int, logits: bool, adapter: str | None

@@ -88,8 +88,11 @@ class Generation:
                 _Penalties(sampling, request.prompt),
                 constraint.copy() if constraint else None,
             )
-            for choice in range(sampling.n)
+            for choice in request.choices
         }
+        for choice, tokens in (request.resumed or {}).items():
+            for token in tokens:  # Their text has been delivered, but for what it holds back.
+                self._add(choice, token, None)
 
     @property
     def is_finished(self) -> bool:
@@ -124,18 +127,7 @@ class Generation:
         return [event.choice for event in events if event.choice not in self._open]
 
     def advance(self, event: Event, selected: Selected) -> Delta:
-        text, penalties, constraint = self._open[event.choice]
-        if self._is_penalised:
-            penalties.add(event.token)
-        reason, is_end = event.finish_reason, event.finish_reason == "stop"
-        if constraint and event.token in constraint.stop_tokens:  # Even with `ignore_eos`.
-            reason, is_end = "stop", True
-        elif constraint:
-            constraint.add(event.token)
-            constraint.check("the output cannot be held to its grammar")
-            reason = "stop" if constraint.is_complete else reason
-        new = text.add(event.token, is_end, is_last=bool(reason))
-        reason = "stop" if text.is_stopped else reason
+        new, reason = self._add(event.choice, event.token, event.finish_reason)
         if reason:
             self.finish_reasons.append(reason)
             del self._open[event.choice]
@@ -150,3 +142,18 @@ class Generation:
 
     def end(self, error: SharkrunError | None) -> None:
         self.stream._end(error)
+
+    def _add(self, choice: int, token: int, reason: str | None) -> tuple[str, str | None]:
+        """Gives the new text, and why the choice ends here if it does."""
+        text, penalties, constraint = self._open[choice]
+        if self._is_penalised:
+            penalties.add(token)
+        is_end = reason == "stop"
+        if constraint and token in constraint.stop_tokens:  # Even with `ignore_eos`.
+            reason, is_end = "stop", True
+        elif constraint:
+            constraint.add(token)
+            constraint.check("the output cannot be held to its grammar")
+            reason = "stop" if constraint.is_complete else reason
+        new = text.add(token, is_end, is_last=bool(reason))
+        return new, "stop" if text.is_stopped else reason

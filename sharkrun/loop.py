@@ -241,7 +241,8 @@ class Loop:
 
     def _end(self, task_id: Hashable, error: SharkrunError | None = None) -> None:
         if job := self._jobs.pop(task_id, None):
-            rest = ["error" if error else "cancelled"] * (job.request.n - len(job.finish_reasons))
+            num_open = len(job.request.choices) - len(job.finish_reasons)
+            rest = ["error" if error else "cancelled"] * num_open
             for observer in self._observers:
                 observer.end(task_id, [*job.finish_reasons, *rest])
             job.end(error)

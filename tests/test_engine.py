@@ -35,6 +35,33 @@ def choices(results):
     return [result.choices for result in results]
 
 
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"stop": ["aab", "cc"], "regex": "[abc]+", "frequency_penalty": 1},
+        {"stop_token_ids": [[64, 65]], "logit_bias": {64: 6, 65: 4}, "repetition_penalty": 1.5},
+        {"regex": "(🦈|鮫|é){4}", "logprobs": 2},
+    ],
+)
+def test_a_request_resumes_from_any_token(engine, fields):
+    request = Request("abc" * 7, Sampling(max_tokens=20, n=3, temperature=1.5, seed=2, **fields))
+    whole = list(engine.stream(request))
+    assert any(not delta.text and not delta.finish_reason for delta in whole), "none is held back"
+    for cut in range(len(whole)):
+        sent, rest = whole[:cut], whole[cut:]
+        resumed = {d.choice: [s.token_id for s in sent if s.choice == d.choice] for d in rest}
+        job = engine._prepare(request, None, False, resumed=resumed)
+        engine._loop.start([job])
+        got = sorted(job.stream, key=lambda delta: delta.choice)
+        assert got == sorted(rest, key=lambda delta: delta.choice)
+
+
+def test_host_memory_bounds_the_pools():
+    with Engine.load(tiny_bundle(), host_memory=4 << 20, preempt="swap") as engine:
+        scheduler, size = engine._scheduler, 2 * 2 * 2 * 24 * 16 * 4
+        assert 2 << 20 < (scheduler.num_pages + scheduler.num_host_pages) * size < 4 << 20
+
+
 @pytest.mark.parametrize("target", ["cpu", "cpu:portable"])
 def test_a_model_matches_transformers_and_itself_under_load(target):
     vmfb = tiny_bundle() if target == "cpu" else exported(target=target, kv="f32", page_size=8)

@@ -9,10 +9,9 @@ from dataclasses import fields, replace
 
 from sharkrun.cli import flags
 from sharkrun.cli.terminal import say
-from sharkrun.engine import Engine
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.server import app, listener
-from sharkrun.server.metrics import Metrics
+from sharkrun.server.backend import Local
 from sharkrun.server.options import ServerOptions
 
 _KEY_VARIABLE = "SHARKRUN_API_KEY"
@@ -50,14 +49,11 @@ def run(arguments: Sequence[str]) -> int:
     with listener.listen(options) as listening:
         bundle = Bundle(flags.bundle_path(parsed))
         model = options.served_model_name or bundle.manifest.source
-        metrics = Metrics(model)
-        with Engine(bundle, settings, metrics) as engine:
-            metrics.engine = engine
-            engine._tokenizer.spell(0)  # Builds the vocabulary, which would stall streams later.
-            routes = app.build(engine, metrics, model, options, settings.step_timeout / 2)
-            listener.serve(routes, engine, listening, options)
-            if engine._loop.failure:
-                raise engine._loop.failure
+        backend = Local(bundle, settings, model)
+        with backend.engine:
+            listener.serve(app.build(backend, model, options), backend, listening, options)
+            if backend.failure:
+                raise backend.failure
     return 0
 
 

@@ -101,7 +101,8 @@ class Scheduler:
 
     def check(self, request: LlmRequest) -> None:
         """Refuses a request that could never run. It reads no state, so any thread may call it."""
-        length, pool, size = len(request.prompt), self._cache.device, self._cache.page_size
+        length = len(request.prompt) + max(map(len, (request.resumed or {}).values()), default=0)
+        pool, size = self._cache.device, self._cache.page_size
         if length <= request.score:
             raise SharkrunError("scoring needs two tokens" if length else "the prompt is empty")
         if length > self._max_context:
@@ -134,14 +135,14 @@ class Scheduler:
         # The last token, scored or generated, is never fed in, so it needs no slot.
         prompt, length = request.prompt, len(request.prompt)
         max_length = min(self.capacity + 1, length + (request.max_tokens or self.capacity))
-        limits = (0, 0) if request.score else (max_length, length - 1)
-        for choice in range(request.n):
-            tokens = [*prompt[:-1]] if request.score else [*prompt]
+        for choice, gained in request.choices.items():
+            tokens = [*prompt[:-1]] if request.score else [*prompt, *gained]
+            limits = (0, 0) if request.score else (max_length, len(tokens) - 1)
             sequence = Sequence(group, request, choice, next(self._tickets), tokens, *limits)
             group.choices[choice] = sequence
             self._prefill.add(sequence)
-        if request.n > 1 and not request.score:
-            group.stem = self._cache.tail(group.choices[0], length - 1)
+        if len(group.choices) > 1 and not request.score:
+            group.stem = self._cache.tail(sequence, length - 1)
 
     def cancel(self, task_id: Hashable, choice: int | None = None) -> None:
         """Ends a request, or one of its choices. What has already ended is left alone."""

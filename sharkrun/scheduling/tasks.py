@@ -23,6 +23,12 @@ class LlmRequest:
     priority: int = 0  # Lower goes first.
     user: str | None = None
     adapter: str | None = None  # It names pages too, so it has to stand for the adapter's content.
+    # For one that began elsewhere: its unfinished choices, with the tokens that each has gained.
+    resumed: Mapping[int, Sequence[int]] | None = None
+
+    @property
+    def choices(self) -> Mapping[int, Sequence[int]]:
+        return self.resumed or dict.fromkeys(range(self.n), ())
 
 
 @dataclass(frozen=True, slots=True)

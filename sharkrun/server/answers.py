@@ -8,8 +8,8 @@ from typing import Any
 
 from starlette.types import Send
 
-from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
+from sharkrun.server.backend import Backend
 from sharkrun.server.errors import ApiError
 from sharkrun.server.order import Json, Order
 
@@ -23,7 +23,7 @@ _EVENT_HEADERS = [
 ]
 
 
-async def stream(engine: Engine, order: Order, head: Json, send: Send) -> None:
+async def stream(backend: Backend, order: Order, head: Json, send: Send) -> None:
     async def write(*events: str, is_last: bool = False) -> None:
         body = "".join(f"data: {event}\n\n" for event in events).encode()
         await send({"type": "http.response.body", "body": body, "more_body": not is_last})
@@ -34,7 +34,7 @@ async def stream(engine: Engine, order: Order, head: Json, send: Send) -> None:
 
     await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
     try:
-        async with aclosing(_follow(engine, order)) as batches:
+        async with aclosing(_follow(backend, order)) as batches:
             async for choices in batches:
                 events, total = list[str](), 0
                 for choice in choices:
@@ -48,15 +48,15 @@ async def stream(engine: Engine, order: Order, head: Json, send: Send) -> None:
                 await write(*events)
         last = [_ENCODER.encode(chunk([], True))] if order.has_usage else []
     except SharkrunError as error:
-        last = [_ENCODER.encode(ApiError.of(error, bool(engine._loop.stopped)).to_json())]
+        last = [_ENCODER.encode(ApiError.of(error, bool(backend.stopped)).to_json())]
     await write(*last, "[DONE]", is_last=True)
 
 
-async def whole(engine: Engine, order: Order, head: Json) -> str:
+async def whole(backend: Backend, order: Order, head: Json) -> str:
     """It is the streamed chunks, joined. So the two cannot differ."""
     joined: dict[int, Json] = {}
     count = 0
-    async with aclosing(_follow(engine, order)) as batches:
+    async with aclosing(_follow(backend, order)) as batches:
         async for choices in batches:
             for choice in choices:
                 count += _count_values(choice)
@@ -79,10 +79,10 @@ def dump(value: Json) -> str:
     return "".join(_ENCODER.iterencode(value))
 
 
-async def _follow(engine: Engine, order: Order) -> AsyncGenerator[list[Json], None]:
+async def _follow(backend: Backend, order: Order) -> AsyncGenerator[list[Json], None]:
     loop, changed, is_woken = asyncio.get_running_loop(), asyncio.Event(), False
 
-    def wake() -> None:  # On the engine's thread.
+    def wake() -> None:  # On any thread.
         nonlocal is_woken
         if not is_woken:
             is_woken = True
@@ -90,7 +90,7 @@ async def _follow(engine: Engine, order: Order) -> AsyncGenerator[list[Json], No
 
     for job in order.jobs:
         job.stream._readers.append(wake)
-    engine._loop.start(order.jobs)
+    backend.start(order.jobs)
     try:
         lanes = order.lanes
         while lanes:

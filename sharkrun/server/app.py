@@ -13,13 +13,12 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4 as _PROMETHEUS
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
 from sharkrun.server import chat, completions, tokens
+from sharkrun.server.backend import Backend
 from sharkrun.server.errors import ApiError
 from sharkrun.server.exchange import Desk, Exchange, Handler
 from sharkrun.server.guard import Guard
-from sharkrun.server.metrics import Metrics
 from sharkrun.server.options import ServerOptions
 
 _POSTS: dict[str, Handler] = {
@@ -39,16 +38,16 @@ _PAGE_HEADERS = {
 }
 
 
-def build(
-    engine: Engine, metrics: Metrics, model: str, options: ServerOptions, stall_seconds: float
-) -> ASGIApp:
+def build(backend: Backend, model: str, options: ServerOptions) -> ASGIApp:
+    intake = backend.intake
+    intake.tokenizer.spell(0)  # Builds the vocabulary, which would stall streams later.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    desk = Desk(engine, model, options.max_queue)
+    desk = Desk(backend, model, options.max_queue)
     card: dict[str, Any] = {"id": model, "object": "model", "created": int(time.time())}
-    card |= {"owned_by": "sharkrun", "max_model_len": engine.capacity}
-    if model in engine.adapters:
+    card |= {"owned_by": "sharkrun", "max_model_len": intake.capacity}
+    if model in intake.adapters:
         raise SharkrunError(f"an adapter has the model's own name, {model!r}: give it another")
-    cards = {name: card | {"id": name, "parent": model} for name in engine.adapters}
+    cards = {name: card | {"id": name, "parent": model} for name in intake.adapters}
 
     def route(path: str, method: str, respond: Callable[[], Response]) -> None:
         async def endpoint(request: Request) -> Response:
@@ -59,28 +58,29 @@ def build(
     async def one_model(request: Request) -> Response:
         return JSONResponse(cards.get(request.path_params["name"], card))
 
-    def health() -> Response:
-        loop = engine._loop
-        if loop.stopped:
-            return ApiError(503, str(loop.stopped)).response()
-        if (seconds := loop.stalled_seconds) > stall_seconds:
-            return ApiError(503, f"requests have waited {seconds:.0f} s for a step").response()
-        return JSONResponse({"status": "ok"})
+    async def health(request: Request) -> Response:
+        trouble = await backend.trouble()
+        return ApiError(503, trouble).response() if trouble else JSONResponse({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(await backend.exposition(), media_type=_PROMETHEUS)
+
+    async def status(request: Request) -> Response:
+        return JSONResponse(await backend.status())
 
     for path, handler in _POSTS.items():
         route(path, "POST", partial(Exchange, desk, handler))
     for path, (name, kind) in _PAGE.items():
         content = (files(__package__) / "page" / name).read_bytes()
         route(path, "GET", partial(Response, content, 200, _PAGE_HEADERS, kind))
-    route("/health", "GET", health)
     route(
         "/v1/models",
         "GET",
         lambda: JSONResponse({"object": "list", "data": [card, *cards.values()]}),
     )
     app.add_route("/v1/models/{name:path}", one_model, ["GET"])
-    route("/metrics", "GET", lambda: Response(metrics.exposition(), media_type=_PROMETHEUS))
-    route("/status", "GET", lambda: JSONResponse(metrics.status()))
+    for path, endpoint in (("/health", health), ("/metrics", metrics), ("/status", status)):
+        app.add_route(path, endpoint, ["GET"])
     app.add_exception_handler(HTTPException, _no_route)
 
     guarded = Guard(app, options, ("/health", *_PAGE))

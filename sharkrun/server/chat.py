@@ -7,11 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError, require, require_integer, require_known
-from sharkrun.generation import Generation
 from sharkrun.requests import CONSTRAINTS, MAX_LOGPROBS, Delta, Sampling
 from sharkrun.server import fields as shared
+from sharkrun.server.backend import Backend, Job
 from sharkrun.server.fields import Fields, get
 from sharkrun.server.order import Json, Order
 from sharkrun.text import grammar, tools
@@ -24,21 +23,21 @@ MAX_TOOLS = 512
 _KINDS = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
 
-def order(engine: Engine, fields: Fields) -> Order:
-    tokenizer = engine._tokenizer
+def order(backend: Backend, fields: Fields) -> Order:
+    intake, tokenizer = backend.intake, backend.intake.tokenizer
     shared.refuse("echo in a chat", fields.get("echo"))
     offered, choice = _tools(fields)
     text = render(tokenizer, fields)
     logprobs = fields.get("top_logprobs", 0)
     require_integer("top_logprobs", logprobs, 0, MAX_LOGPROBS)
     wants_logprobs = get(fields, "logprobs", False) or logprobs
-    sampling = shared.sampling(engine, fields, logprobs=logprobs if wants_logprobs else None)
+    sampling = shared.sampling(intake, fields, logprobs=logprobs if wants_logprobs else None)
     is_single = isinstance(choice, dict) or not get(fields, "parallel_tool_calls", True)
     usable = [tool for tool in offered if not isinstance(choice, dict) or _names(choice, tool)]
     sampling = _constrain(tokenizer, sampling, text, usable, choice != "auto", is_single)
 
-    tokens = tokenizer.encode_text(text, False, engine.capacity)
-    generation = engine._prepare(shared.request(engine, fields, tokens, sampling), None, False)
+    tokens = tokenizer.encode_text(text, False, intake.capacity)
+    generation = backend.prepare(shared.request(intake, fields, tokens, sampling))
     form = tools.call_format(tokenizer.template or "") if usable else None
     parser = partial(ReplyParser, _is_thinking(text), form, {tool["name"] for tool in usable})
     has_ids = get(fields, "return_token_ids", False)
@@ -173,9 +172,9 @@ class _Reply:
 
 
 class _Lane:
-    def __init__(self, generation: Generation, replies: Sequence[_Reply]) -> None:
+    def __init__(self, generation: Job, replies: Sequence[_Reply]) -> None:
         self.jobs, self._replies = [generation], replies
-        self.num_prompt_tokens = len(generation.request.prompt)
+        self.num_prompt_tokens = len(generation.stream._prompt)
         self.num_generated, self.is_done = 0, False
 
     def read(self) -> list[Json]:

@@ -5,12 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError, require
-from sharkrun.generation import Generation
+from sharkrun.intake import Intake
 from sharkrun.requests import Delta, Request, Sampling
-from sharkrun.scoring import Echo
 from sharkrun.server import fields as shared
+from sharkrun.server.backend import Backend, Job
 from sharkrun.server.fields import MAX_SEQUENCES, Fields, get
 from sharkrun.server.order import Json, Order
 
@@ -20,12 +19,12 @@ _COLUMNS = "tokens", "token_logprobs", "top_logprobs", "text_offset"
 _Row = tuple[str, float | None, Json | None, int]
 
 
-def order(engine: Engine, fields: Fields) -> Order:
+def order(backend: Backend, fields: Fields) -> Order:
     limit = fields.get("max_completion_tokens", fields.get("max_tokens", _DEFAULT_MAX_TOKENS))
     generates = not (get(fields, "echo", False) and type(limit) is int and limit == 0)
     logprobs = fields.get("logprobs")
     sampling = shared.sampling(
-        engine,
+        backend.intake,
         {**fields, "max_completion_tokens": limit if generates else 1},
         logprobs=(0 if logprobs else None) if isinstance(logprobs, bool) else logprobs,
     )
@@ -40,9 +39,11 @@ def order(engine: Engine, fields: Fields) -> Order:
             f"{len(prompts)} prompts with n of {sampling.n} are over the limit of "
             f"{MAX_SEQUENCES} choices in a request"
         )
-    prepare = partial(engine._prepare, sampling=None, raw=True, compiled=engine._compile(sampling))
+    prepare = partial(backend.prepare, compiled=backend.intake.compile(sampling))
     lanes = [
-        _Lane(engine, fields, prompt, sampling, number * sampling.n, prepare if generates else None)
+        _Lane(
+            backend, fields, prompt, sampling, number * sampling.n, prepare if generates else None
+        )
         for number, prompt in enumerate(prompts)
     ]
     return Order(fields, lanes, _KINDS)
@@ -53,15 +54,15 @@ class _Lane:
 
     def __init__(
         self,
-        engine: Engine,
+        backend: Backend,
         fields: Fields,
         prompt: Any,
         sampling: Sampling,
         first_index: int,
-        prepare: Callable[[Request], Generation] | None,
+        prepare: Callable[[Request], Job] | None,
     ) -> None:
-        self._tokenizer, self._first_index = engine._tokenizer, first_index
-        request = _request(engine, fields, prompt, sampling)
+        self._tokenizer, self._first_index = backend.intake.tokenizer, first_index
+        request = _request(backend.intake, fields, prompt, sampling)
         self._prompt: list[Any] = list(request.prompt)
         self._has_logprobs = sampling.logprobs is not None
         self._has_ids = get(fields, "return_token_ids", False)
@@ -70,11 +71,11 @@ class _Lane:
             is_text = isinstance(prompt, str)
             self._echoed = prompt if is_text else self._tokenizer.decode_whole(self._prompt)
             if sampling.logprobs is not None and len(self._prompt) > 1:
-                self._echo = engine._prepare_echo(
+                self._echo = backend.prepare_echo(
                     replace(request, sampling=None), sampling.logprobs
                 )
         self._generation = prepare(request) if prepare else None
-        self.jobs: list[Generation | Echo] = [job for job in (self._echo, self._generation) if job]
+        self.jobs = [job for job in (self._echo, self._generation) if job]
         self._rows: list[_Row] = [(self._name(self._prompt[0]), None, None, 0)]  # The prompt's.
         self._offsets = [len(self._echoed or "")] * sampling.n
         self.num_prompt_tokens, self.num_generated, self.is_done = len(self._prompt), 0, False
@@ -140,12 +141,12 @@ class _Lane:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-def _request(engine: Engine, fields: Fields, prompt: Any, sampling: Sampling) -> Request:
+def _request(intake: Intake, fields: Fields, prompt: Any, sampling: Sampling) -> Request:
     require(isinstance(prompt, str | list), "a prompt", prompt, "text or token ids")
     if isinstance(prompt, list):
-        shared.check_length(engine, prompt)
-        tokens = [engine._tokenizer.token_id(token) for token in prompt]
+        shared.check_length(intake, prompt)
+        tokens = [intake.tokenizer.token_id(token) for token in prompt]
     else:
         is_added = get(fields, "add_special_tokens", True)
-        tokens = engine._tokenizer.encode_text(prompt, is_added, engine.capacity)
-    return shared.request(engine, fields, tokens, sampling)
+        tokens = intake.tokenizer.encode_text(prompt, is_added, intake.capacity)
+    return shared.request(intake, fields, tokens, sampling)

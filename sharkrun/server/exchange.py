@@ -12,29 +12,29 @@ from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
 from sharkrun.server import answers, body
+from sharkrun.server.backend import Backend
 from sharkrun.server.door import Door, Load
 from sharkrun.server.errors import ApiError
 from sharkrun.server.fields import Fields, may_compile
 from sharkrun.server.order import Json, Order
 
-Handler = Callable[[Engine, Fields], Order | Json]
+Handler = Callable[[Backend, Fields], Order | Json]
 _log = logging.getLogger("sharkrun")
 
 
 class Desk:
     """What all exchanges share."""
 
-    def __init__(self, engine: Engine, model: str, max_queue: int) -> None:
-        self.engine, self.model, self.door = engine, model, Door(max_queue)
+    def __init__(self, backend: Backend, model: str, max_queue: int) -> None:
+        self.backend, self.model, self.door = backend, model, Door(max_queue)
         # Long prompts and grammars wait for each other, and not the plain requests for them.
         self._light, self._heavy = ThreadPoolExecutor(1), ThreadPoolExecutor(2)
 
     async def prepare(self, handler: Handler, data: bytes) -> Order | str:
         def work(fields: Fields) -> Order | str:
-            made = handler(self.engine, self._with_adapter(fields))
+            made = handler(self.backend, self._with_adapter(fields))
             return made if isinstance(made, Order) else answers.dump(made)
 
         run = asyncio.get_running_loop().run_in_executor
@@ -45,7 +45,7 @@ class Desk:
 
     def _with_adapter(self, fields: Fields) -> Fields:
         """With no adapters any name will do. With some, a misspelt one must not go unnoticed."""
-        name, adapters = fields.get("model", self.model), self.engine.adapters
+        name, adapters = fields.get("model", self.model), self.backend.intake.adapters
         if not adapters or name == self.model:
             return fields
         if name not in adapters:
@@ -81,7 +81,7 @@ class Exchange(Response):
         except ClientDisconnect:
             pass
         except SharkrunError as error:
-            response = ApiError.of(error, bool(desk.engine._loop.stopped)).response()
+            response = ApiError.of(error, bool(desk.backend.stopped)).response()
         except Exception as error:  # Its message might quote the prompt, so that is left out.
             trace = "".join(traceback.format_tb(error.__traceback__))
             _log.error("%s in\n%s", type(error).__name__, trace)
@@ -95,12 +95,12 @@ class Exchange(Response):
         desk = self._desk
         made = await desk.prepare(self._handler, data)
         if isinstance(made, Order):
-            desk.door.add(load, sequences=max(sum(job.request.n for job in made.jobs) - 1, 0))
+            desk.door.add(load, sequences=max(sum(job.stream._n for job in made.jobs) - 1, 0))
             self._order, head = made, made.head(desk.model)
             if made.is_streamed:
-                await answers.stream(desk.engine, made, head, send)
+                await answers.stream(desk.backend, made, head, send)
                 return None
-            made = await answers.whole(desk.engine, made, head)
+            made = await answers.whole(desk.backend, made, head)
         return Response(made, media_type="application/json")
 
     def _report(self, path: str, seconds: float) -> None:

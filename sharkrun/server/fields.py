@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from sharkrun.engine import Engine
 from sharkrun.errors import PromptTooLong, SharkrunError, require, require_known
 from sharkrun.files import parse_object
+from sharkrun.intake import Intake
 from sharkrun.requests import Request, Sampling
 from sharkrun.server.errors import ApiError
 
@@ -42,7 +42,7 @@ def refuse(what: str, is_asked: object) -> None:
         raise ApiError(400, f"{what} is not supported", "unsupported_parameter")
 
 
-def sampling(engine: Engine, fields: Fields, **settled: Any) -> Sampling:
+def sampling(intake: Intake, fields: Fields, **settled: Any) -> Sampling:
     for name in _LACKING:
         refuse(name, fields.get(name))
     refuse("prompt_logprobs", "prompt_logprobs" in fields)
@@ -52,7 +52,7 @@ def sampling(engine: Engine, fields: Fields, **settled: Any) -> Sampling:
     )
     require(fields.get("best_of", 1) in (1, fields.get("n")), "best_of", fields.get("best_of"), "n")
 
-    given = {"temperature": engine._manifest.sampling.get("temperature", 1.0)}
+    given = {"temperature": intake.manifest.sampling.get("temperature", 1.0)}
     given |= {name: fields[name] for name in _SAMPLING if name in fields}
     given |= {name: fields[alias] for alias, name in _ALIASES.items() if alias in fields}
     if given.get("max_tokens") == -1:  # llama-server's word for no limit.
@@ -64,18 +64,18 @@ def sampling(engine: Engine, fields: Fields, **settled: Any) -> Sampling:
     return Sampling(**given | _constraints(fields) | settled)
 
 
-def request(engine: Engine, fields: Fields, tokens: list[int], settings: Sampling) -> Request:
+def request(intake: Intake, fields: Fields, tokens: list[int], settings: Sampling) -> Request:
     if not tokens:
         raise SharkrunError("the prompt is empty")
-    check_length(engine, tokens)
+    check_length(intake, tokens)
     return Request(tokens, settings, **{n: fields[n] for n in _SCHEDULING if n in fields})
 
 
-def check_length(engine: Engine, tokens: list[Any]) -> None:
-    if len(tokens) > engine.capacity:
+def check_length(intake: Intake, tokens: list[Any]) -> None:
+    if len(tokens) > intake.capacity:
         raise PromptTooLong(
             f"the prompt has {len(tokens)} tokens, but this model's maximum context length is "
-            f"{engine.capacity} tokens: shorten it"
+            f"{intake.capacity} tokens: shorten it"
         )
 
 

@@ -1,4 +1,4 @@
-"""Serves the app with uvicorn, until a signal or the engine's end."""
+"""Serves the app with uvicorn, until a signal or the backend's end."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError
+from sharkrun.server.backend import Backend
 from sharkrun.server.options import ServerOptions
 
 _IDLE_SECONDS = 75  # Longer than clients and proxies keep a connection for another request.
@@ -34,7 +34,7 @@ def listen(options: ServerOptions) -> socket.socket:
     return listening
 
 
-def serve(app: ASGIApp, engine: Engine, listening: socket.socket, options: ServerOptions) -> None:
+def serve(app: ASGIApp, backend: Backend, listening: socket.socket, options: ServerOptions) -> None:
     class Connection(_Connection):
         send_timeout = options.send_timeout
 
@@ -56,13 +56,13 @@ def serve(app: ASGIApp, engine: Engine, listening: socket.socket, options: Serve
     for number in (signal.SIGINT, signal.SIGTERM):
         # uvicorn raises a signal again once it has drained, which is by then a normal end.
         signal.signal(number, lambda *_: None)
-    _Server(config, engine, options.drain_timeout).run([listening])
+    _Server(config, backend, options.drain_timeout).run([listening])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, engine: Engine, drain_seconds: float) -> None:
+    def __init__(self, config: uvicorn.Config, backend: Backend, drain_seconds: float) -> None:
         super().__init__(config)
-        self._engine, self._drain_seconds = engine, drain_seconds
+        self._backend, self._drain_seconds = backend, drain_seconds
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -71,12 +71,12 @@ class _Server(uvicorn.Server):
             _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or bool(self._engine._loop.stopped)
+        return await super().on_tick(counter) or bool(self._backend.stopped)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Requests that outlast the drain get an error, and not a broken connection."""
         _log.info("Stopping, once %d open requests have ended", len(self.server_state.tasks))
-        timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._engine._loop.abort)
+        timer = asyncio.get_running_loop().call_later(self._drain_seconds, self._backend.abort)
         try:
             await super().shutdown(sockets)
         finally:

@@ -57,7 +57,7 @@ class Metrics(Collector):
         self._model, self._lives = model, dict[Hashable, _Life]()
         self._recent: deque[dict[str, float]] = deque(maxlen=_NUM_RECENT)
         self._num_generated = 0
-        self._registry = registry = CollectorRegistry()
+        self.registry = registry = CollectorRegistry()
         common: dict[str, Any] = {"labelnames": ["model_name"], "registry": registry}
         self._seconds = {
             name: Histogram(f"vllm:{name}_seconds", text, buckets=_SECONDS, **common).labels(model)
@@ -126,7 +126,7 @@ class Metrics(Collector):
             self._seconds["request_decode_time"].observe(last - life.first_token)
 
     def exposition(self) -> bytes:
-        return generate_latest(self._registry)
+        return generate_latest(self.registry)
 
     def status(self) -> dict[str, Any]:
         scheduler, loop = self.engine._scheduler, self.engine._loop
@@ -185,7 +185,7 @@ class Metrics(Collector):
             life.first_token = now
             self._prompt.inc(len(request.prompt))
             self._queries.inc(len(request.prompt))
-            self._hits.inc(cached_tokens)
+            self._hits.inc(min(cached_tokens, len(request.prompt)))  # A resumed one may find more.
             self._seconds["time_to_first_token"].observe(now - request.arrival)
             self._judge("ttft", request.ttft_ms, now - request.arrival)
         elif before is not None and before != now:

@@ -1,12 +1,11 @@
-"""A parsed request: the engine's jobs, and how their deltas become OpenAI's objects."""
+"""A parsed request: the backend's jobs, and how their deltas become OpenAI's objects."""
 
 import secrets
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from sharkrun.generation import Generation
-from sharkrun.scoring import Echo
+from sharkrun.server.backend import Job
 from sharkrun.server.fields import Fields, get
 
 Json = dict[str, Any]
@@ -20,7 +19,7 @@ class Lane(Protocol):
     is_done: bool
 
     @property
-    def jobs(self) -> Sequence[Generation | Echo]: ...
+    def jobs(self) -> Sequence[Job]: ...
 
     def read(self) -> list[Json]:
         """What has arrived since the last call, as the choices of streamed chunks."""

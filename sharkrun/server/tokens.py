@@ -2,16 +2,16 @@
 
 from typing import Any
 
-from sharkrun.engine import Engine
 from sharkrun.errors import require
 from sharkrun.files import MAX_CHARACTERS
 from sharkrun.server import chat
+from sharkrun.server.backend import Backend
 from sharkrun.server.fields import Fields, get
 from sharkrun.server.order import Json
 
 
-def tokenize(engine: Engine, fields: Fields) -> Json:
-    tokenizer = engine._tokenizer
+def tokenize(backend: Backend, fields: Fields) -> Json:
+    tokenizer = backend.intake.tokenizer
     if "messages" in fields:
         text, is_added = chat.render(tokenizer, fields), False
     else:
@@ -22,11 +22,12 @@ def tokenize(engine: Engine, fields: Fields) -> Json:
     tokens = tokenizer.encode_text(
         text, is_added, MAX_CHARACTERS
     )  # The body's limit is the only one.
-    return {"tokens": tokens, "count": len(tokens), "max_model_len": engine.capacity}
+    return {"tokens": tokens, "count": len(tokens), "max_model_len": backend.intake.capacity}
 
 
-def detokenize(engine: Engine, fields: Fields) -> Json:
+def detokenize(backend: Backend, fields: Fields) -> Json:
     require("tokens" in fields, "tokens", None, "a list")
-    tokens = [engine._tokenizer.token_id(token) for token in get(fields, "tokens", list[Any]())]
-    text = engine._tokenizer.decode_whole(tokens)
+    tokenizer = backend.intake.tokenizer
+    tokens = [tokenizer.token_id(token) for token in get(fields, "tokens", list[Any]())]
+    text = tokenizer.decode_whole(tokens)
     return {"prompt": text, "content": text}

@@ -1,0 +1,86 @@
+"""What the server needs of the model, and the backend that has one engine on this machine."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError
+from sharkrun.generation import Generation
+from sharkrun.intake import Intake
+from sharkrun.requests import Request
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
+from sharkrun.scoring import Echo
+from sharkrun.server.metrics import Metrics
+from sharkrun.stream import Stream
+from sharkrun.text.grammar import Constraint
+
+
+class Job(Protocol):
+    stream: Stream
+
+
+class Backend(Protocol):
+    """The `prepare` methods are for any thread, and the rest for the event loop's."""
+
+    intake: Intake
+
+    @property
+    def stopped(self) -> SharkrunError | None: ...
+
+    def prepare(self, request: Request, compiled: Constraint | None = ...) -> Job:
+        """Checks a request whose prompt is tokens, and compiles its grammar unless given that."""
+
+    def prepare_echo(self, request: Request, num_top: int) -> Job: ...
+
+    def start(self, jobs: Sequence[Any]) -> None: ...
+
+    def abort(self) -> None:
+        """Stops, and fails the open jobs."""
+
+    async def trouble(self) -> str | None:
+        """Why a health check should fail."""
+
+    async def exposition(self) -> bytes: ...
+
+    async def status(self) -> dict[str, Any]: ...
+
+
+class Local:
+    def __init__(self, bundle: Bundle, options: EngineOptions, model: str) -> None:
+        self.metrics, self._stall_seconds = Metrics(model), options.step_timeout / 2
+        self.engine = self.metrics.engine = Engine(bundle, options, self.metrics)
+        self.intake, self._loop = self.engine._intake, self.engine._loop
+
+    @property
+    def stopped(self) -> SharkrunError | None:
+        return self._loop.stopped
+
+    @property
+    def failure(self) -> SharkrunError | None:
+        return self._loop.failure
+
+    def prepare(self, request: Request, compiled: Constraint | None = None) -> Generation:
+        return self.engine._prepare(request, None, True, compiled)
+
+    def prepare_echo(self, request: Request, num_top: int) -> Echo:
+        return self.engine._prepare_echo(request, num_top)
+
+    def start(self, jobs: Sequence[Generation | Echo]) -> None:
+        self._loop.start(jobs)
+
+    def abort(self) -> None:
+        self._loop.abort()
+
+    async def trouble(self) -> str | None:
+        if self.stopped:
+            return str(self.stopped)
+        if (seconds := self._loop.stalled_seconds) > self._stall_seconds:
+            return f"requests have waited {seconds:.0f} s for a step"
+        return None
+
+    async def exposition(self) -> bytes:
+        return self.metrics.exposition()
+
+    async def status(self) -> dict[str, Any]:
+        return self.metrics.status()
