@@ -10,6 +10,7 @@ from starlette.types import Send
 
 from sharkrun.errors import SharkrunError
 from sharkrun.server.backend import Backend
+from sharkrun.server.changes import Changes
 from sharkrun.server.errors import ApiError
 from sharkrun.server.order import Json, Order
 
@@ -80,27 +81,16 @@ def dump(value: Json) -> str:
 
 
 async def _follow(backend: Backend, order: Order) -> AsyncGenerator[list[Json], None]:
-    loop, changed, is_woken = asyncio.get_running_loop(), asyncio.Event(), False
-
-    def wake() -> None:  # On any thread.
-        nonlocal is_woken
-        if not is_woken:
-            is_woken = True
-            loop.call_soon_threadsafe(changed.set)
-
-    for job in order.jobs:
-        job.stream._readers.append(wake)
+    changes = Changes(job.stream for job in order.jobs)
     backend.start(order.jobs)
     try:
         lanes = order.lanes
         while lanes:
-            changed.clear()
-            is_woken = False
             for lane in lanes:
                 if choices := lane.read():
                     yield choices
             if lanes := [lane for lane in lanes if not lane.is_done]:
-                await changed.wait()
+                await changes.wait()
     finally:
         for job in order.jobs:
             job.stream.cancel()

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_number
 
+KEY_VARIABLE = "SHARKRUN_API_KEY"
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerOptions:

@@ -1,0 +1,15 @@
+"""Replicas on Ray Serve, and batch jobs on Ray Data. The names in `__all__` are the public ones."""
+
+from sharkrun.errors import SharkrunError
+
+try:
+    import ray.serve  # noqa: F401
+except ImportError as error:
+    raise SharkrunError(
+        "replicas and batch jobs need Ray: install sharkrun with its `ray` extra"
+    ) from error
+
+from sharkrun.cluster.application import build_app
+from sharkrun.cluster.batch import Generate
+
+__all__ = ["Generate", "build_app"]

@@ -1,0 +1,118 @@
+"""The Ray Serve deployments: the replicas, and for `serve run` and KubeRay a door before them."""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+from ray.serve.handle import DeploymentHandle
+from starlette.routing import Router
+from starlette.types import ASGIApp
+
+from sharkrun.cluster import shares
+from sharkrun.cluster.client import Cluster
+from sharkrun.cluster.options import ClusterOptions
+from sharkrun.cluster.replica import Replica
+from sharkrun.cluster.router import PrefixRouter
+from sharkrun.errors import SharkrunError, require, require_known
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
+from sharkrun.server import app
+from sharkrun.server.options import KEY_VARIABLE, ServerOptions
+
+# The door limits the queue, and an engine's policy has to see all of its own. Ray is to hold none.
+_UNLIMITED = 2**21
+_QUIET = {"enable_access_log": False}
+_CLUSTER = ("replicas", "replica_queue")
+_SERVER = ("served_model_name", "max_queue", "allow_origin")  # The rest are up to Serve's proxy.
+_TEXTS = ("vmfb", "served_model_name", "device", "disk_cache", "speculate")
+
+
+def replicas(
+    bundle: Bundle,
+    engine: EngineOptions,
+    cluster: ClusterOptions,
+    model: str,
+    router: type = PrefixRouter,
+) -> serve.Application:
+    if engine.trace is not None:
+        raise SharkrunError("replicas cannot share a --trace: take one from a plain server")
+    manifest, fewest, most = bundle.manifest, cluster.fewest, cluster.most
+    scaling = {"min_replicas": fewest, "max_replicas": most, "upscale_delay_s": 5}
+    scaling["target_ongoing_requests"] = cluster.replica_queue
+    count: dict[str, Any] = (
+        {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
+    )
+    cpus = engine.threads or shares.count_cpus(manifest, most)
+    deployment = serve.deployment(
+        name="replica",
+        ray_actor_options={"num_cpus": cpus, "num_gpus": shares.count_gpus(manifest)},
+        max_ongoing_requests=_UNLIMITED,
+        max_constructor_retry_count=1,  # What stops a model from loading will do so again.
+        request_router_config=RequestRouterConfig(request_router_class=router),
+        logging_config=_QUIET,
+        **count,
+    )
+    return deployment(Replica).bind(bundle.path.absolute(), _with_absolute_paths(engine), model)
+
+
+class Door:
+    async def __init__(  # type: ignore[misc]
+        self,
+        handle: DeploymentHandle[Any],
+        vmfb: Path,
+        engine: EngineOptions,
+        options: ServerOptions,
+        model: str,
+    ) -> None:
+        # From the environment, since Ray shows an application's arguments to all its users.
+        options = replace(options, api_key=os.environ.get(KEY_VARIABLE))
+        backend = await Cluster.connect(handle, Bundle(vmfb), engine, model)
+        self._app = app.build(backend, model, options)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return Router(default=self._app)  # It answers the lifespan events.
+
+
+def build_app(arguments: Mapping[str, Any]) -> serve.Application:
+    """The application builder. Its arguments are `vmfb`, and flags under their Python names."""
+    groups = [each.name for each in fields(EngineOptions)], _CLUSTER, _SERVER
+    require_known("argument", arguments, ["vmfb", *(name for group in groups for name in group)])
+    given = {name: _parse(name, value) for name, value in arguments.items()}
+    require(isinstance(given.get("vmfb"), str | Path), "vmfb", given.get("vmfb"), "a bundle's path")
+    own = [{name: given[name] for name in group if name in given} for group in groups]
+    engine, cluster = EngineOptions(**own[0]), ClusterOptions(**own[1])
+    options, bundle = ServerOptions(host="0.0.0.0", **own[2]), Bundle(given["vmfb"])
+    model = options.served_model_name or bundle.manifest.source
+    door = serve.deployment(
+        name="door",
+        ray_actor_options={"num_cpus": 0},  # The replicas may have taken them all.
+        max_ongoing_requests=_UNLIMITED,
+        logging_config=_QUIET,
+    )
+    behind = replicas(bundle, engine, cluster, model)
+    return door(serve.ingress()(Door)).bind(behind, bundle.path.absolute(), engine, options, model)
+
+
+def _parse(name: str, value: Any) -> Any:
+    """On the command line of `serve run`, every value is text."""
+    if isinstance(value, str) and name not in _TEXTS:
+        with suppress(ValueError):
+            value = json.loads(value)
+    return [value] if name == "allow_origin" and isinstance(value, str) else value
+
+
+def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
+    """A replica does not start in our folder."""
+    draft = options.speculate
+    return replace(
+        options,
+        disk_cache=options.disk_cache and Path(options.disk_cache).absolute(),
+        speculate=draft if draft in (None, "ngram") else Path(draft).absolute(),
+        lora={name: Path(folder).absolute() for name, folder in options.lora.items()},
+    )

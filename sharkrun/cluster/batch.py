@@ -1,0 +1,79 @@
+"""An engine for Ray Data's `map_batches`."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from sharkrun.cluster.shares import within_share
+from sharkrun.engine import Engine
+from sharkrun.errors import SharkrunError, require, require_known
+from sharkrun.files import parse_object
+from sharkrun.requests import Request, Result, Sampling
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
+from sharkrun.stream import Stream
+
+_INPUTS = ("prompt", "messages", "settings")
+_OUTPUTS = ("text", "result", "error")
+
+
+class Generate:
+    """Adds the columns `text`, `result` and `error` to rows that have `prompt` or `messages`."""
+
+    def __init__(
+        self,
+        vmfb: str | os.PathLike[str],
+        sampling: Sampling | None = None,
+        *,
+        raw: bool = False,
+        **options: Any,
+    ) -> None:
+        """The keywords are those of `Engine.load`."""
+        require_known("option", options, [each.name for each in fields(EngineOptions)])
+        require(isinstance(sampling, Sampling | None), "sampling", sampling, "a Sampling")
+        self._sampling, self._raw = sampling, raw
+        self._engine = Engine(Bundle(vmfb), within_share(EngineOptions(**options)))
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        if "prompt" not in batch and "messages" not in batch:
+            raise SharkrunError(f"the dataset needs a column prompt or messages, not {[*batch]}")
+        names = [name for name in _INPUTS if name in batch]
+        rows = zip(*(_plain(batch[name]) for name in names), strict=True)
+        started = [self._start(dict(zip(names, row, strict=True))) for row in rows]
+        cells = [_cells(_finish(each)) for each in started]
+        return {**batch, **{name: [row[n] for row in cells] for n, name in enumerate(_OUTPUTS)}}
+
+    def _start(self, row: dict[str, Any]) -> Stream | SharkrunError:
+        try:
+            settings = row.pop("settings", None) or "{}"
+            require(isinstance(settings, str), "settings", settings, "a JSON object, as text")
+            data = parse_object(settings, "settings") | row
+            return self._engine.stream(Request.from_json(data, self._sampling, self._raw))
+        except SharkrunError as error:
+            if self._engine._loop.stopped:  # No row is to blame, so Ray has to hear of it.
+                raise
+            return error
+
+
+def _finish(started: Stream | SharkrunError) -> Result | SharkrunError:
+    try:
+        return started.result() if isinstance(started, Stream) else started
+    except SharkrunError as error:
+        return error
+
+
+def _cells(ending: Result | SharkrunError) -> tuple[str, str, str]:
+    """Never null, so that a column has one type in every block."""
+    if isinstance(ending, SharkrunError):
+        return "", "", str(ending)
+    return ending.text, json.dumps(ending.to_json()), ""
+
+
+def _plain(value: Any) -> Any:
+    """Ray gives lists as arrays, at any depth, and an object every key that any other has."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, dict):
+        return {name: _plain(item) for name, item in value.items() if item is not None}
+    return [_plain(item) for item in value] if isinstance(value, list) else value

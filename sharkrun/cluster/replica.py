@@ -1,0 +1,108 @@
+"""One engine in a Ray Serve replica, and the messages that pass between it and the door."""
+
+import asyncio
+import os
+import secrets
+import sys
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from prometheus_client import Metric
+
+from sharkrun.cluster.shares import within_share
+from sharkrun.errors import SharkrunError
+from sharkrun.generation import Generation
+from sharkrun.requests import Delta, Request
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
+from sharkrun.scoring import Echo
+from sharkrun.server.backend import Local
+from sharkrun.server.changes import Changes
+
+# A message costs far more than a token in it, so a replica sends no more than about this many a
+# second. The more streams it has, the more tokens wait for each message.
+_MESSAGE_RATE = 500
+
+
+class Ticket(NamedTuple):
+    request: Request
+    echo_top: int | None = None  # Score the prompt, with this many alternatives.
+    resumed: Mapping[int, Sequence[int]] | None = None
+
+
+class Progress(NamedTuple):
+    deltas: list[Delta]
+    cached_tokens: int = 0
+    is_last: bool = True
+    error: SharkrunError | None = None  # Ray would wrap one that was raised, and log it.
+
+
+class Report(NamedTuple):
+    replica: str
+    families: list[Metric]
+    status: dict[str, Any]
+
+
+class Replica:
+    def __init__(self, vmfb: Path, options: EngineOptions, model: str) -> None:
+        self._local = Local(Bundle(vmfb), replace(within_share(options), isolate=True), model)
+        self._name, self._num_open = secrets.token_hex(8), 0
+        sys.setswitchinterval(0.001)  # The engine's thread waits this long behind any busy one.
+
+    def __del__(self) -> None:
+        """Serve calls it when it stops a replica. The last pages still have to reach the disk."""
+        if local := getattr(self, "_local", None):
+            local.engine.close()
+
+    async def run(self, ticket: Ticket, keys: Sequence[bytes]) -> AsyncIterator[Progress]:
+        """`keys` are for the router."""
+        self._num_open += 1
+        try:
+            is_slow = ticket.request.sampling and ticket.request.sampling.constraint
+            job = (
+                await asyncio.to_thread(self._prepare, ticket) if is_slow else self._prepare(ticket)
+            )
+            stream, is_last = job.stream, False
+            changes = Changes([stream])
+            self._local.start([job])
+            try:
+                while not is_last:
+                    await changes.wait()
+                    deltas, is_last = stream._drain()
+                    if deltas or is_last:
+                        yield Progress(deltas, stream._cached_tokens, is_last)
+                    await asyncio.sleep(0 if is_last else self._num_open / _MESSAGE_RATE)
+            finally:
+                stream.cancel()
+        except SharkrunError as error:
+            await self.check_health()
+            yield Progress([], error=error)
+        finally:
+            self._num_open -= 1
+
+    async def capacity(self) -> int:
+        return self._local.intake.capacity
+
+    async def trouble(self) -> str | None:
+        return await self._local.trouble()
+
+    async def report(self) -> Report:
+        metrics = self._local.metrics
+        return Report(self._name, list(metrics.registry.collect()), metrics.status())
+
+    async def record_routing_stats(self) -> dict[str, int]:
+        scheduler = self._local.engine._scheduler
+        return {"pages": scheduler.num_pages + scheduler.num_host_pages}
+
+    async def check_health(self) -> None:
+        """Without an engine it dies at once, so that its streams move and no more are sent."""
+        if self._local.stopped:
+            print(f"sharkrun: {self._local.stopped}", file=sys.stderr, flush=True)
+            os._exit(1)
+
+    def _prepare(self, ticket: Ticket) -> Generation | Echo:
+        if ticket.echo_top is not None:
+            return self._local.prepare_echo(ticket.request, ticket.echo_top)
+        return self._local.engine._prepare(ticket.request, None, True, resumed=ticket.resumed)
