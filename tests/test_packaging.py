@@ -88,13 +88,14 @@ def test_a_run_only_install_has_all_that_running_imports(run_only):
     imports = {
         match[1]
         for path in (ROOT / "sharkrun").rglob("*.py")
-        if path.relative_to(ROOT).parts[1] != "export"
+        if path.relative_to(ROOT).parts[1] not in ("export", "cluster")
         for match in re.finditer(
             r"(?m)^ *(?:from|import) ([\w.]+)(?: import .*| as \w+)?$", path.read_text()
         )
     }
     assert {"tqdm", "llguidance", "uvicorn"} <= imports
     imports -= {"sharkrun.export.pipeline", "rich.console", "rich.progress"}  # For `export` alone.
+    imports -= {"sharkrun.cluster", "sharkrun.cluster.options"}  # For --replicas alone.
     run(run_only / "python", "-c", f"import {', '.join(imports)}")
 
 
@@ -117,6 +118,12 @@ def test_a_run_only_install_says_what_export_needs(run_only):
         done = run(run_only / "sharkrun", *flags, tiny_checkpoint()[0], "--target=cpu", status=1)
         (line,) = done.stderr.splitlines()
         assert "install the `export` extra" in line
+
+
+def test_a_run_only_install_says_what_replicas_need(run_only):
+    done = run(run_only / "sharkrun", "serve", "--vmfb", tiny_bundle(), "--replicas=2", status=1)
+    (line,) = done.stderr.splitlines()
+    assert "install the `ray` extra" in line
 
 
 def test_the_wheel_exports(wheel, run_only, wanted, tmp_path):

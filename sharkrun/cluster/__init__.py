@@ -5,9 +5,7 @@ from sharkrun.errors import SharkrunError
 try:
     import ray.serve  # noqa: F401
 except ImportError as error:
-    raise SharkrunError(
-        "replicas and batch jobs need Ray: install sharkrun with its `ray` extra"
-    ) from error
+    raise SharkrunError("replicas and batch jobs need Ray: install the `ray` extra") from error
 
 from sharkrun.cluster.application import build_app
 from sharkrun.cluster.batch import Generate

@@ -16,64 +16,61 @@ from starlette.types import ASGIApp
 
 from sharkrun.cluster import shares
 from sharkrun.cluster.client import Cluster
+from sharkrun.cluster.loopback import confine_replica
 from sharkrun.cluster.options import ClusterOptions
 from sharkrun.cluster.replica import Replica
 from sharkrun.cluster.router import PrefixRouter
-from sharkrun.errors import SharkrunError, require, require_known
+from sharkrun.cluster.spec import Spec, portable
+from sharkrun.errors import require, require_known
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.server import app
 from sharkrun.server.options import KEY_VARIABLE, ServerOptions
 
-# The door limits the queue, and an engine's policy has to see all of its own. Ray is to hold none.
-_UNLIMITED = 2**21
-_QUIET = {"enable_access_log": False}
+_COMMON: dict[str, Any] = {
+    # The door limits the queue, and an engine's policy has to see all of its own. Ray holds none.
+    "max_ongoing_requests": 2**21,
+    "graceful_shutdown_wait_loop_s": 0.5,
+    "logging_config": {"enable_access_log": False},
+}
 _CLUSTER = ("replicas", "replica_queue")
 _SERVER = ("served_model_name", "max_queue", "allow_origin")  # The rest are up to Serve's proxy.
 _TEXTS = ("vmfb", "served_model_name", "device", "disk_cache", "speculate")
 
 
-def replicas(
-    bundle: Bundle,
-    engine: EngineOptions,
-    cluster: ClusterOptions,
-    model: str,
-    router: type = PrefixRouter,
-) -> serve.Application:
-    if engine.trace is not None:
-        raise SharkrunError("replicas cannot share a --trace: take one from a plain server")
-    manifest, fewest, most = bundle.manifest, cluster.fewest, cluster.most
-    scaling = {"min_replicas": fewest, "max_replicas": most, "upscale_delay_s": 5}
-    scaling["target_ongoing_requests"] = cluster.replica_queue
+def replicas(spec: Spec, cluster: ClusterOptions, router: Any = PrefixRouter) -> serve.Application:
+    manifest, fewest, most = spec.bundle.manifest, cluster.fewest, cluster.most
+    scaling = {
+        "min_replicas": fewest,
+        "max_replicas": most,
+        "target_ongoing_requests": cluster.replica_queue,
+        "look_back_period_s": 12,
+        "upscale_delay_s": 2,
+    }
     count: dict[str, Any] = (
         {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}
     )
-    cpus = engine.threads or shares.count_cpus(manifest, most)
+    if limit := shares.most_on_a_machine(manifest):
+        count["max_replicas_per_node"] = limit
     deployment = serve.deployment(
         name="replica",
-        ray_actor_options={"num_cpus": cpus, "num_gpus": shares.count_gpus(manifest)},
-        max_ongoing_requests=_UNLIMITED,
+        ray_actor_options=shares.resources(manifest, spec.options, most),
         max_constructor_retry_count=1,  # What stops a model from loading will do so again.
         request_router_config=RequestRouterConfig(request_router_class=router),
-        logging_config=_QUIET,
+        **_COMMON,
         **count,
     )
-    return deployment(Replica).bind(bundle.path.absolute(), _with_absolute_paths(engine), model)
+    return deployment(Replica).bind(spec)
 
 
 class Door:
     async def __init__(  # type: ignore[misc]
-        self,
-        handle: DeploymentHandle[Any],
-        vmfb: Path,
-        engine: EngineOptions,
-        options: ServerOptions,
-        model: str,
+        self, handle: DeploymentHandle[Any], spec: Spec, options: ServerOptions
     ) -> None:
+        confine_replica()
         # From the environment, since Ray shows an application's arguments to all its users.
         options = replace(options, api_key=os.environ.get(KEY_VARIABLE))
-        backend = await Cluster.connect(handle, Bundle(vmfb), engine, model)
-        self._app = app.build(backend, model, options)
+        self._app = app.build(await Cluster.connect(handle, spec), spec.model, options)
 
     def __serve_build_asgi_app__(self) -> ASGIApp:
         return Router(default=self._app)  # It answers the lifespan events.
@@ -88,15 +85,10 @@ def build_app(arguments: Mapping[str, Any]) -> serve.Application:
     own = [{name: given[name] for name in group if name in given} for group in groups]
     engine, cluster = EngineOptions(**own[0]), ClusterOptions(**own[1])
     options, bundle = ServerOptions(host="0.0.0.0", **own[2]), Bundle(given["vmfb"])
-    model = options.served_model_name or bundle.manifest.source
-    door = serve.deployment(
-        name="door",
-        ray_actor_options={"num_cpus": 0},  # The replicas may have taken them all.
-        max_ongoing_requests=_UNLIMITED,
-        logging_config=_QUIET,
-    )
-    behind = replicas(bundle, engine, cluster, model)
-    return door(serve.ingress()(Door)).bind(behind, bundle.path.absolute(), engine, options, model)
+    spec = portable(bundle, engine, options.served_model_name or bundle.manifest.source)
+    # It asks for no CPU, since the replicas may have taken them all.
+    door = serve.deployment(name="door", ray_actor_options={"num_cpus": 0}, **_COMMON)
+    return door(serve.ingress()(Door)).bind(replicas(spec, cluster), spec, options)
 
 
 def _parse(name: str, value: Any) -> Any:
@@ -105,14 +97,3 @@ def _parse(name: str, value: Any) -> Any:
         with suppress(ValueError):
             value = json.loads(value)
     return [value] if name == "allow_origin" and isinstance(value, str) else value
-
-
-def _with_absolute_paths(options: EngineOptions) -> EngineOptions:
-    """A replica does not start in our folder."""
-    draft = options.speculate
-    return replace(
-        options,
-        disk_cache=options.disk_cache and Path(options.disk_cache).absolute(),
-        speculate=draft if draft in (None, "ngram") else Path(draft).absolute(),
-        lora={name: Path(folder).absolute() for name, folder in options.lora.items()},
-    )

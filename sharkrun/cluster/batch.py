@@ -43,6 +43,8 @@ class Generate:
         rows = zip(*(_plain(batch[name]) for name in names), strict=True)
         started = [self._start(dict(zip(names, row, strict=True))) for row in rows]
         cells = [_cells(_finish(each)) for each in started]
+        if failure := self._engine._loop.stopped:  # No row is to blame, so Ray has to hear of it.
+            raise failure
         return {**batch, **{name: [row[n] for row in cells] for n, name in enumerate(_OUTPUTS)}}
 
     def _start(self, row: dict[str, Any]) -> Stream | SharkrunError:
@@ -52,8 +54,6 @@ class Generate:
             data = parse_object(settings, "settings") | row
             return self._engine.stream(Request.from_json(data, self._sampling, self._raw))
         except SharkrunError as error:
-            if self._engine._loop.stopped:  # No row is to blame, so Ray has to hear of it.
-                raise
             return error
 
 

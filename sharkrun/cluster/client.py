@@ -4,23 +4,24 @@ import asyncio
 import contextvars
 import logging
 import secrets
+import traceback
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from prometheus_client import generate_latest
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayActorError
 from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 
 from sharkrun.cluster.replica import Progress, Report, Ticket
 from sharkrun.cluster.router import page_keys
+from sharkrun.cluster.spec import Spec
 from sharkrun.cluster.totals import Totals
 from sharkrun.errors import ModelError, SharkrunError
 from sharkrun.intake import Intake
 from sharkrun.requests import Request, Sampling
-from sharkrun.runtime.bundle import Bundle
-from sharkrun.runtime.options import EngineOptions
 from sharkrun.stream import Stream
 from sharkrun.text.grammar import Constraint
 
@@ -33,6 +34,9 @@ class RemoteJob:
     """A request, and all that has come back of it, from whichever replicas."""
 
     def __init__(self, request: Request, keys: list[bytes], echo_top: int | None = None) -> None:
+        if request.sampling and request.sampling.seed is None:  # So that every replica agrees.
+            sampling = replace(request.sampling, seed=secrets.randbits(64))
+            request = replace(request, sampling=sampling)
         self._request, self.keys, self._echo_top = request, keys, echo_top
         n = request.sampling.n if request.sampling else 1
         self._open: dict[int, list[int]] = {choice: [] for choice in range(n)}
@@ -41,8 +45,8 @@ class RemoteJob:
         self.stream = Stream(cast(list[int], request.prompt), n, self._cancel)
 
     @property
-    def is_finished(self) -> bool:
-        return not self._open
+    def has_ended(self) -> bool:
+        return self.stream._ended.is_set()
 
     def ticket(self) -> Ticket:
         """For what is left. A prompt that is being scored starts again."""
@@ -64,6 +68,12 @@ class RemoteJob:
             if delta.finish_reason:
                 del self._open[delta.choice]
             self.stream._push(delta)
+        if progress.is_last or not self._open:
+            self.end(None)
+
+    def end(self, error: SharkrunError | None) -> None:
+        if not self.has_ended:
+            self.stream._end(error)
 
     def _cancel(self) -> None:
         if self.task:
@@ -81,13 +91,11 @@ class Cluster:
         self._polling = asyncio.Lock()  # Reports that overtook each other would count backwards.
 
     @classmethod
-    async def connect(
-        cls, handle: DeploymentHandle[Any], bundle: Bundle, options: EngineOptions, model: str
-    ) -> "Cluster":
+    async def connect(cls, handle: DeploymentHandle[Any], spec: Spec) -> "Cluster":
         """Waits for a replica."""
         capacity, report = await handle.capacity.remote(), await handle.report.remote()
-        intake = Intake(bundle, capacity, options.lora)
-        return cls(handle, intake, Totals(model, report), options.prefix_cache)
+        intake = Intake(spec.bundle, capacity, spec.options.lora)
+        return cls(handle, intake, Totals(spec.model, report), spec.options.prefix_cache)
 
     def prepare(self, request: Request, compiled: Constraint | None = None) -> RemoteJob:
         intake, sampling = self.intake, request.sampling or Sampling()
@@ -95,10 +103,9 @@ class Cluster:
         intake.check_adapter(request.adapter)
         if not compiled:  # Only so that a bad grammar is refused before the answer begins.
             intake.compile(sampling)
-        if sampling.seed is None:
-            request = replace(request, sampling=replace(sampling, seed=secrets.randbits(64)))
         tokens = cast(list[int], request.prompt) if self._has_cache else []
-        return RemoteJob(request, page_keys(request, tokens, intake.manifest.page_size))
+        keys = page_keys(request, tokens, intake.manifest.page_size)
+        return RemoteJob(replace(request, sampling=sampling), keys)
 
     def prepare_echo(self, request: Request, num_top: int) -> RemoteJob:
         self.intake.check_adapter(request.adapter)
@@ -109,6 +116,7 @@ class Cluster:
             raise self.stopped
         for job in jobs:
             job.task = self._spawn(self._follow(job))
+            job.task.add_done_callback(partial(self._settle, job))
 
     def abort(self) -> None:
         self.stopped = SharkrunError("the engine is closed")
@@ -136,37 +144,33 @@ class Cluster:
         return task
 
     async def _follow(self, job: RemoteJob) -> None:
-        error: SharkrunError | None = ModelError("the server has a bug: see its log")
-        try:
-            num_deaths = 0
-            while not await self._attempt(job):
-                if (num_deaths := num_deaths + 1) == MAX_DEATHS:
-                    raise ModelError(f"{MAX_DEATHS} replicas have died while running this request")
+        for attempt in range(MAX_DEATHS):
+            if attempt:
                 self._totals.num_moved += 1
                 _log.warning("A replica has died: resuming one of its requests on another")
-            error = None
-        except SharkrunError as raised:
-            error = raised
-        except asyncio.CancelledError:
-            error = self.stopped or ModelError("the request was cancelled")
-        except (RayError, RayServeException) as raised:  # Its message might quote the prompt.
-            error = ModelError(f"Ray failed with {type(raised).__name__}: see its logs")
-        finally:
-            job.stream._end(error)
+            answers: Any = self._run.remote(job.ticket(), keys=job.keys)
+            try:
+                async for progress in answers:
+                    job.accept(progress)
+            except RayActorError:
+                answers.cancel()  # One that was only out of reach may still be running it.
+            except asyncio.CancelledError:
+                answers.cancel()
+                raise
+            if job.has_ended:
+                return
+        raise ModelError(f"{MAX_DEATHS} replicas have died while running this request")
 
-    async def _attempt(self, job: RemoteJob) -> bool:
-        """False if the replica died first."""
-        answers: Any = self._run.remote(job.ticket(), keys=job.keys)
-        try:
-            async for progress in answers:
-                job.accept(progress)
-        except RayActorError:
-            answers.cancel()  # One that was only out of reach may still be running it.
-            return job.is_finished
-        except asyncio.CancelledError:
-            answers.cancel()
-            raise
-        return True
+    def _settle(self, job: RemoteJob, task: asyncio.Task[None]) -> None:
+        """Outside the task, which never runs if it is cancelled at once."""
+        if task.cancelled():
+            job.end(self.stopped or ModelError("the request was cancelled"))
+        elif isinstance(error := task.exception(), SharkrunError):
+            job.end(error)
+        elif error:  # Its message might quote the prompt.
+            trace = "".join(traceback.format_tb(error.__traceback__))
+            _log.error("%s in\n%s", type(error).__name__, trace)
+            job.end(ModelError(f"the request failed with {type(error).__name__}: see the logs"))
 
     async def _poll(self) -> None:
         async with self._polling:

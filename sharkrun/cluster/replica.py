@@ -6,17 +6,16 @@ import secrets
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from prometheus_client import Metric
 
+from sharkrun.cluster.loopback import confine_replica
 from sharkrun.cluster.shares import within_share
+from sharkrun.cluster.spec import Spec
 from sharkrun.errors import SharkrunError
 from sharkrun.generation import Generation
 from sharkrun.requests import Delta, Request
-from sharkrun.runtime.bundle import Bundle
-from sharkrun.runtime.options import EngineOptions
 from sharkrun.scoring import Echo
 from sharkrun.server.backend import Local
 from sharkrun.server.changes import Changes
@@ -46,8 +45,10 @@ class Report(NamedTuple):
 
 
 class Replica:
-    def __init__(self, vmfb: Path, options: EngineOptions, model: str) -> None:
-        self._local = Local(Bundle(vmfb), replace(within_share(options), isolate=True), model)
+    def __init__(self, spec: Spec) -> None:
+        confine_replica()
+        options = replace(within_share(spec.options), isolate=True)
+        self._local = Local(spec.bundle, options, spec.model)
         self._name, self._num_open = secrets.token_hex(8), 0
         sys.setswitchinterval(0.001)  # The engine's thread waits this long behind any busy one.
 

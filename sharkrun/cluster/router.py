@@ -13,6 +13,7 @@ from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, R
 from sharkrun.requests import Request
 
 MAX_LEAD = 32  # The most by which a prefix can make one queue longer than the shortest.
+_PAGE_WORTH = 2
 _DEFAULT_PAGES = 1 << 16  # Until a replica has said how many it has.
 
 
@@ -45,7 +46,7 @@ class Seen:
 
 
 def choose(queues: Sequence[int], matches: Sequence[int]) -> int:
-    """Each page that a replica would save is worth one more request in its queue.
+    """Each page that a replica would save is worth `_PAGE_WORTH` more requests in its queue.
 
     So a short system prompt does not draw everyone to one replica. Ties go to the first.
     """
@@ -54,7 +55,7 @@ def choose(queues: Sequence[int], matches: Sequence[int]) -> int:
     allowed = (
         n
         for n in places
-        if queues[n] - queues[idlest] <= min(matches[n] - matches[idlest], MAX_LEAD)
+        if queues[n] - queues[idlest] <= min(_PAGE_WORTH * (matches[n] - matches[idlest]), MAX_LEAD)
     )
     return min(allowed, key=lambda n: (-matches[n], queues[n]))
 
@@ -80,6 +81,7 @@ class PrefixRouter(RequestRouter):
         keys = pending_request.kwargs.get("keys", ())
         replicas = sorted(candidate_replicas, key=lambda r: self._seen[r.replica_id].last_turn)
         ids = [replica.replica_id for replica in replicas]
+        # A length that has expired counts as 0, and Ray asks for it once that replica is chosen.
         queues = [(self.replica_queue_len_cache.get(i) or 0) + self._unsent[i] for i in ids]
         chosen = replicas.pop(choose(queues, [self._seen[i].match(keys) for i in ids]))
 

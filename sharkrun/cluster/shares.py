@@ -4,26 +4,40 @@ from dataclasses import replace
 
 import ray
 
+from sharkrun.errors import SharkrunError
 from sharkrun.runtime import host
 from sharkrun.runtime.device import MAX_THREADS
 from sharkrun.runtime.manifest import Manifest
 from sharkrun.runtime.options import EngineOptions
 
 
-def count_gpus(manifest: Manifest) -> int:
-    is_cpu = manifest.target.partition(":")[0] == "cpu"
-    return 0 if is_cpu else 1 + max(buffer.device for buffer in manifest.cache)
-
-
-def count_cpus(manifest: Manifest, num_replicas: int) -> int:
-    """The most that each can have with all of them placed. One on a card needs few."""
-    if count_gpus(manifest):
-        return 1
+def resources(manifest: Manifest, options: EngineOptions, num_replicas: int) -> dict[str, int]:
+    """Of one replica. On a CPU it takes the most that leaves room for all; on a card, few."""
+    if not manifest.cpu_architecture:
+        return {"num_cpus": options.threads or 1, "num_gpus": manifest.num_devices}
     machines = [host.num_cores()]
     if ray.is_initialized():
         machines = [node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"]]
     counts = range(MAX_THREADS, 0, -1)
-    return next((n for n in counts if sum(cpus // n for cpus in machines) >= num_replicas), 1)
+    most = next((n for n in counts if sum(cpus // n for cpus in machines) >= num_replicas), 1)
+    return {"num_cpus": options.threads or most, "num_gpus": 0}
+
+
+def most_on_a_machine(manifest: Manifest) -> int | None:
+    """Ray cannot hide one replica's cards from another's Vulkan or Metal: both would take one."""
+    return 1 if manifest.target.partition(":")[0] in ("vulkan", "metal") else None
+
+
+def check_one_machine(manifest: Manifest, num_replicas: int) -> None:
+    """Where no other will join, Ray would wait for ever."""
+    if num_replicas > (most_on_a_machine(manifest) or num_replicas):
+        raise SharkrunError(f"a machine can have only one replica for {manifest.target}")
+    wanted = num_replicas * resources(manifest, EngineOptions(), num_replicas)["num_gpus"]
+    if wanted > (found := int(ray.cluster_resources().get("GPU", 0))):
+        raise SharkrunError(
+            f"the replicas need {wanted} GPUs, and Ray finds {found}: "
+            "lower --replicas, or join other machines with --ray-address"
+        )
 
 
 def within_share(options: EngineOptions) -> EngineOptions:

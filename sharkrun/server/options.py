@@ -28,6 +28,10 @@ class ServerOptions:
         require_number("drain_timeout", self.drain_timeout, 0, 10**6)
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise SharkrunError("the API key must be printable ASCII, not empty and without spaces")
+        name, given = self.served_model_name, self.allow_origin
+        require(isinstance(name, str | None), "served_model_name", name, "text")
+        holds = isinstance(given, list | tuple) and all(isinstance(each, str) for each in given)
+        require(holds, "allow_origin", given, "a list of origins")
         origins = tuple(origin.lower().removesuffix("/") for origin in self.allow_origin)
         for origin in origins:
             holds = bool(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/\s*]+", origin))

@@ -15,41 +15,11 @@ from tests.support import command, scratch, wait_for, workers
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 
 
-class Server:
-    def __init__(self, vmfb, *flags, key=None, env=None):
-        self._log, self.key = scratch() / "log", key
-        env = os.environ | (env or {}) | ({"SHARKRUN_API_KEY": key} if key else {})
-        with self._log.open("w") as log:
-            arguments = command("serve", "--vmfb", vmfb, "--port", 0, *flags)
-            self.process = subprocess.Popen(arguments, stdout=log, stderr=log, env=env)
-        self.port = int(wait_for(self._address)[1])
-        self.url = f"http://127.0.0.1:{self.port}"
+class Client:
+    def __init__(self, port, key=None):
+        self.port, self.key, self.url = port, key, f"http://127.0.0.1:{port}"
         self.options = {"base_url": f"{self.url}/v1", "api_key": key or "none", "max_retries": 0}
         self.client = openai.OpenAI(**self.options)
-
-    def _address(self):
-        assert self.process.poll() is None, self.log
-        return re.search(r"Serving on http://127.0.0.1:(\d+)", self.log)
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *exception):
-        self.client.close()
-        self.process.terminate()
-        try:
-            self.process.wait(90)
-        finally:
-            self.process.kill()
-        assert "Traceback" not in self.log and "Error in" not in self.log, self.log
-
-    @property
-    def log(self):
-        return self._log.read_text()
-
-    @property
-    def worker(self):
-        return wait_for(lambda: workers(self.process.pid))[0]
 
     def send(self, path, body=None, headers=None, buffer=None):
         """Gives the connection, with the answer unread."""
@@ -98,6 +68,40 @@ class Server:
         status = self.json("/status")
         held = [tier["held"] for tier in status["tiers"].values()]
         return not any([*held, *status["requests"].values()])
+
+
+class Server(Client):
+    def __init__(self, vmfb, *flags, key=None, env=None):
+        self._log = scratch() / "log"
+        env = os.environ | (env or {}) | ({"SHARKRUN_API_KEY": key} if key else {})
+        with self._log.open("w") as log:
+            arguments = command("serve", "--vmfb", vmfb, "--port", 0, *flags)
+            self.process = subprocess.Popen(arguments, stdout=log, stderr=log, env=env)
+        super().__init__(int(wait_for(self._address, 180)[1]), key)
+
+    def _address(self):
+        assert self.process.poll() is None, self.log
+        return re.search(r"Serving on http://127.0.0.1:(\d+)", self.log)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.close()
+        self.process.terminate()
+        try:
+            self.process.wait(90)
+        finally:
+            self.process.kill()
+        assert "Traceback" not in self.log and "Error in" not in self.log, self.log
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def worker(self):
+        return wait_for(lambda: workers(self.process.pid))[0]
 
 
 def events(text):

@@ -1,0 +1,52 @@
+"""A Ray that listens on loopback alone, and contacts no other machine.
+
+Ray has no settings for some of that, so this reaches into the release that the extra pins.
+"""
+
+import logging
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import ray
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray._private import ray_constants
+from ray._private.node import Node
+from ray._raylet import build_address, is_localhost
+from ray.serve._private import replica
+
+_OBJECT_STORE_BYTES = 256 << 20  # Only prompts pass through it. The rest is for the pools.
+
+
+@contextmanager
+def local_ray(num_cpus: int) -> Iterator[None]:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray saves one in ~/.ray.
+    os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
+    ray_constants.ENABLE_RAY_CLUSTER = False  # Or it finds its address by a route to 8.8.8.8.
+    # With no dashboard and no usage stats, the API server still probes clouds' metadata services.
+    start_api_server = Node.start_api_server
+    Node.start_api_server = lambda *_, **__: None  # type: ignore[method-assign]
+    try:
+        ray.init(
+            "local",
+            num_cpus=num_cpus,
+            resources={"TPU": 0},  # So would the search for these.
+            object_store_memory=_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            log_to_driver=False,
+            logging_level=logging.ERROR,
+        )
+        yield
+    finally:
+        Node.start_api_server = start_api_server  # type: ignore[method-assign]
+        ray.shutdown(wait_for_processes=True)
+
+
+def confine_replica() -> None:
+    """For a constructor. Serve then opens a port on every interface, even on such a Ray."""
+    if is_localhost(address := ray.util.get_node_ip_address()):
+        vars(replica)["add_port_to_grpc_server"] = lambda server, _: add_port_to_grpc_server(
+            server, build_address(address, 0)
+        )

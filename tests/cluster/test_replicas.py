@@ -1,0 +1,210 @@
+"""One real Ray, joined in turn by `sharkrun serve`, `serve run` and a batch job."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import yaml
+
+from sharkrun import Engine, Request, Sampling
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.pool import page_bytes
+from tests.cluster.rays import KEY, Ray, alive, environment, exposed
+from tests.server.running import TEXT, Client, Server, events
+from tests.support import (
+    ROOT,
+    copy_bundle,
+    random_prompts,
+    scratch,
+    sharkrun,
+    tiny_bundle,
+    wait_for,
+)
+
+LONG = {"prompt": "abc", "max_tokens": 300, "ignore_eos": True, "seed": 1, "temperature": 1}
+SHORT = LONG | {"max_tokens": 8}
+
+
+@pytest.fixture(scope="module")
+def ray():
+    with environment() as env:
+        running = Ray(env)
+        yield running
+        running.close()
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine.load(tiny_bundle(), threads=1) as loaded:
+        yield loaded
+
+
+def solo(engine, body):
+    fields = body | {"raw": True, "logprobs": 0}
+    (result,) = engine.generate(Request.from_json(fields))
+    return [(choice.text, choice.token_ids, choice.logprobs) for choice in result.choices]
+
+
+def joined(text):
+    choices = {}
+    for event in events(text):
+        (part,) = event["choices"]
+        new = part["text"], part["token_ids"], part["logprobs"]["token_logprobs"]
+        old = choices.get(part["index"], ("", [], []))
+        choices[part["index"]] = tuple(a + b for a, b in zip(old, new, strict=True))
+    return [choices[index] for index in sorted(choices)]
+
+
+class TestTwoReplicas:
+    @pytest.fixture(scope="class")
+    def server(self, ray):
+        flags = "--replicas", 2, "--ray-address", ray.address, "--memory-fraction", 0.5
+        flags += "--disk-cache", scratch(), "--max-queue", 40, "--drain-timeout", 0
+        with Server(tiny_bundle(), *flags, key=KEY, env=ray.env) as running:
+            yield running
+
+    def test_they_divide_the_memory(self, server, ray):
+        pages = server.json("/status")["tiers"]["device"]["size"]
+        assert 0.25 < pages * page_bytes(Bundle(tiny_bundle()).manifest) / ray.memory <= 0.5
+
+    def test_a_prefix_goes_to_its_holder_until_that_is_overloaded(self, server, ray):
+        def cached(answer):
+            return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+        bodies = [SHORT | {"prompt": prompt} for prompt in random_prompts([65, 66, 67])]
+        before = server.metrics()
+        turns = [cached(server.json(TEXT, body)) for body in bodies * 3]
+        assert turns == [0] * 3 + [64] * 6
+        name = "sharkrun:hit_pages_total disk"
+        assert server.metrics()[name] == before[name]
+
+        with ray.frozen():
+            burst = bodies[0] | {"stream": True, "stream_options": {"include_usage": True}}
+            responses = [server.send(TEXT, burst).getresponse() for _ in range(30)]
+        answers = [events(each.read().decode())[-1] for each in responses]
+        # The other replica has never computed that prompt, so it reads what the holder wrote.
+        assert {cached(answer) for answer in answers} == {64}
+        assert server.metrics()[name] > before[name]
+
+    def test_the_queue_is_limited_and_a_disconnect_cancels(self, server, ray):
+        aborted = server.metrics()["vllm:request_success_total abort"]
+        sent = [server.send(TEXT, LONG | {"n": 20, "stream": True}) for _ in range(2)]
+        responses = [each.getresponse() for each in sent]
+        assert all(each.readline() for each in responses)
+        with ray.frozen():
+            assert server.call(TEXT, SHORT).status == 429
+            logged = server.log.count("POST")
+            for each in (*responses, *sent):
+                each.close()
+            wait_for(lambda: server.log.count("POST") >= logged + 2)
+        wait_for(server.is_idle)
+        assert server.metrics()["vllm:request_success_total abort"] == aborted + 40
+
+    def test_killing_a_replica_under_load_changes_no_stream(self, server, ray, engine):
+        kinds = [{}, {"n": 3}, {"presence_penalty": 1}, {"regex": "(🦈|鮫|é){200}"}]
+        prompts = random_prompts(range(30, 46))
+        bodies = [
+            LONG | {"prompt": prompt, "seed": number} | kinds[number // 2 % 4]
+            for number, prompt in enumerate(prompts)
+        ]
+        extra = {"stream": True, "logprobs": 0, "return_token_ids": True}
+        (victim, _), _ = ray.replicas().items()
+        with ray.frozen() as workers:
+            sent = [
+                server.send(TEXT, body | extra | {"guided_regex": body.get("regex")})
+                for body in bodies
+            ]
+            responses = [each.getresponse() for each in sent]
+            while server.requests()["decoding"] < len(bodies):  # A few steps at a time.
+                for worker in workers:
+                    worker.resume()
+                server.call("/health")
+                for worker in workers:
+                    worker.suspend()
+            beginnings = [each.readline() for each in responses]
+            before = server.metrics()
+            victim.kill()
+        for body, beginning, response in zip(bodies, beginnings, responses, strict=True):
+            assert joined((beginning + response.read()).decode()) == solo(engine, body)
+
+        after = server.metrics()
+        assert 4 <= after["sharkrun:moved_requests_total"] <= 12
+        counters = [name for name in before if re.search("_(total|count|sum|bucket)", name)]
+        assert [name for name in counters if after[name] < before[name]] == []
+        assert server.call("/health").status == 200
+        wait_for(lambda: server.metrics()["sharkrun:replicas"] == 2)
+
+    def test_sigterm_fails_what_is_open_and_leaves_ray_with_no_replica(self, server, ray):
+        started = [process for pair in ray.replicas().items() for process in pair]
+        with ray.frozen():
+            response = server.send(TEXT, LONG | {"stream": True}).getresponse()
+            server.process.terminate()
+            assert events(response.read().decode())[-1]["error"]["message"]
+        assert server.process.wait(60) == 0
+        wait_for(lambda: not alive(started), 5)
+        assert len(started) == 4 and ray.process.poll() is None
+
+
+def test_a_replica_that_cannot_start_says_why(ray):
+    flags = "--port", 0, "--ray-address", ray.address, "--pages", 2**30
+    done = sharkrun("serve", "--vmfb", tiny_bundle(), *flags, env=os.environ | ray.env, timeout=120)
+    assert (done.returncode, done.stdout) == (1, "") and len(done.stderr.splitlines()) == 2
+    assert "a replica cannot start: 1073741824 pages do not fit" in done.stderr
+
+
+def test_the_config_file_serves_and_scales_up(ray, engine, tmp_path):
+    config = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = config["http_options"]["port"] = free.getsockname()[1]
+    arguments = config["applications"][0]["args"]
+    arguments["vmfb"] = str(tiny_bundle())
+    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "serve.yaml"]
+    door, body = Client(port, KEY), SHORT | {"logprobs": 0}
+
+    def is_up():
+        assert process.poll() is None
+        with suppress(ConnectionError):
+            return door.call("/health").status == 200
+
+    with subprocess.Popen(command, env=os.environ | ray.env) as process:
+        try:
+            wait_for(is_up, 180)
+            assert door.refusal(TEXT, body, {"Authorization": ""})[0] == 401
+            assert door.metrics()["sharkrun:replicas"] == 1
+            with ray.frozen():
+                extra = {"stream": True, "return_token_ids": True}
+                sent = [
+                    door.send(TEXT, body | extra) for _ in range(arguments["replica_queue"] * 2)
+                ]
+                wait_for(lambda: len(ray.replicas()) == 2, 50)
+            for each in sent:
+                assert joined(each.getresponse().read().decode()) == solo(engine, body)
+            wait_for(lambda: door.metrics()["sharkrun:replicas"] == 2)
+            assert exposed(ray.process.pid) == []
+        finally:
+            process.send_signal(signal.SIGINT)
+    wait_for(lambda: not ray.replicas())
+
+
+def test_the_manuals_batch_job(ray, engine, tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/ray.md").read_text(), re.S)
+    copy_bundle(tiny_bundle(), tmp_path / "model.vmfb")
+    rows = [{"prompt": f"Question {number}", "id": number} for number in range(100)]
+    rows[7]["prompt"] = "a" * 500
+    (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = {"cwd": tmp_path, "env": os.environ | ray.env, "timeout": 180}
+    subprocess.run([sys.executable, "-c", example], check=True, **options)
+    lines = [line for path in tmp_path.glob("answers/*") for line in path.read_text().splitlines()]
+    got = sorted(map(json.loads, lines), key=lambda row: row["id"])
+    assert "400" in got.pop(7)["error"]
+    del rows[7]
+    want = engine.generate([row["prompt"] for row in rows], Sampling(max_tokens=32))
+    assert [(row["text"], row["error"]) for row in got] == [(each.text, "") for each in want]
