@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import ray
+from ray._common.network_utils import build_address, is_localhost
 from ray._common.tls_utils import add_port_to_grpc_server
 from ray._private import ray_constants
 from ray._private.node import Node
-from ray._raylet import build_address, is_localhost
 from ray.serve._private import replica
 
 _OBJECT_STORE_BYTES = 256 << 20  # Only prompts pass through it. The rest is for the pools.

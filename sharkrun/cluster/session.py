@@ -7,6 +7,7 @@ import re
 import socket
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout
+from typing import Any
 
 import ray
 from ray import serve
@@ -46,10 +47,11 @@ def deployed(
     """Other applications on the same Ray are left as they are."""
     logging.getLogger("ray.serve").disabled = True
     wanted = shares.resources(spec.bundle.manifest, spec.options, cluster.most)
+    node: Any = ray._private.worker.global_worker.node
     _log.info(
         "Starting %s replicas, each once Ray has %d CPUs and %d GPUs free for it. Logs: %s",
         *(cluster.replicas, wanted["num_cpus"], wanted["num_gpus"]),
-        ray._private.worker.global_worker.node.get_logs_dir_path(),
+        node.get_logs_dir_path(),
     )
     serve.start(proxy_location="Disabled")
     try:
@@ -57,7 +59,9 @@ def deployed(
             replicas = application.replicas(spec, cluster, router)
             handle = serve.run(replicas, name=name, route_prefix=None)
         except RuntimeError as error:
-            raise SharkrunError(f"a replica cannot start: {_gist(error)}") from error
+            found = serve.status().applications.get(name)
+            cause = "".join(each.message for each in found.deployments.values()) if found else ""
+            raise SharkrunError(f"a replica cannot start: {_gist(cause or error)}") from error
         backend = asyncio.run(Cluster.connect(handle, spec))
         with closing(backend.intake.tokenizer):
             yield backend
@@ -89,7 +93,7 @@ def _joined_ray(address: str) -> Iterator[None]:
         ray.shutdown()
 
 
-def _gist(error: Exception) -> str:
+def _gist(error: Exception | str) -> str:
     """Ray quotes a replica's traceback whole."""
     text = str(error).strip()
     ours = re.findall(r"^sharkrun\.errors\.\w+: (.+)", text, re.MULTILINE)

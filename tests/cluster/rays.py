@@ -53,7 +53,7 @@ class Ray:
         found = {}
         for process in descendants(self.process.pid):
             with suppress(psutil.NoSuchProcess):
-                found |= {process: worker for worker in workers(process.pid)}
+                found.update((process, worker) for worker in workers(process.pid))
         return found
 
     @contextmanager

@@ -64,7 +64,8 @@ def joined(text):
 
 class TestTwoReplicas:
     @pytest.fixture(scope="class")
-    def server(self, ray):
+    @classmethod
+    def server(cls, ray):
         flags = "--replicas", 2, "--ray-address", ray.address, "--memory-fraction", 0.5
         flags += "--disk-cache", scratch(), "--max-queue", 40, "--drain-timeout", 0
         with Server(tiny_bundle(), *flags, key=KEY, env=ray.env) as running:
@@ -155,7 +156,7 @@ class TestTwoReplicas:
 def test_a_replica_that_cannot_start_says_why(ray):
     flags = "--port", 0, "--ray-address", ray.address, "--pages", 2**30
     done = sharkrun("serve", "--vmfb", tiny_bundle(), *flags, env=os.environ | ray.env, timeout=120)
-    assert (done.returncode, done.stdout) == (1, "") and len(done.stderr.splitlines()) == 2
+    assert (done.returncode, done.stdout) == (1, "") and len(done.stderr.splitlines()) == 2, done
     assert "a replica cannot start: 1073741824 pages do not fit" in done.stderr
 
 
