@@ -166,4 +166,5 @@ class Matrix:
 
 
 def _words(tensor: Tensor, from_axis: int) -> Tensor:
-    return tensor.flatten(from_axis).contiguous().view(torch.int32)
+    """Flattened first: torch refuses the new type if an axis of length 1 has an odd stride."""
+    return tensor.flatten().view(torch.int32).view(*tensor.shape[:from_axis], -1)

@@ -108,16 +108,17 @@ def test_each_instruction_set_uses_its_own_multiply(name, instruction, tmp_path)
     assert re.search(instruction, "".join(path.read_text() for path in tmp_path.glob("*.s")))
 
 
-@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize(("gated", "inputs"), [(False, 45), (True, 45), (False, 32)])
 @pytest.mark.parametrize(
     ("kind", "error"), [("f32", 0), ("bf16", 0), ("f16", 0), ("q8", 0.004), ("q4", 0.2)]
 )
-def test_packing_round_trips_in_either_order(kind, error, gated):
+def test_packing_round_trips_in_either_order(kind, error, gated, inputs):
     torch.manual_seed(0)
-    weight = torch.randint(-128, 129, (1043 * (1 + gated), 45)) / 128
-    cpu, gpu = (Matrix(1043, 45, kind, gated, order) for order in ("cpu", "gpu"))
+    weight = torch.randint(-128, 129, (1043 * (1 + gated), inputs)) / 128
+    cpu, gpu = (Matrix(1043, inputs, kind, gated, order) for order in ("cpu", "gpu"))
     for matrix, other in ((cpu, gpu), (gpu, cpu)):
-        assert (matrix.multiply(torch.eye(45), matrix.pack(weight)).T - weight).abs().max() <= error
+        got = matrix.multiply(torch.eye(inputs), matrix.pack(weight)).T
+        assert (got - weight).abs().max() <= error
         assert torch.equal(matrix.reorder(other.pack(weight), other.order), matrix.pack(weight))
 
 
