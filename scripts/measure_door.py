@@ -48,8 +48,8 @@ def narrow_model() -> Path:
         from transformers import LlamaConfig, LlamaForCausalLM
 
         small = peers.checkpoint(peers.SMALL[0])
-        sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1}
-        sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32}
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 64}
         torch.manual_seed(0)
         LlamaForCausalLM(LlamaConfig.from_pretrained(small, **sizes)).save_pretrained(folder)
         for name in ("tokenizer_config.json", "tokenizer.json"):

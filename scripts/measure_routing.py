@@ -80,7 +80,7 @@ def main() -> None:
         f"{count} replicas, round-robin": (count, RoundRobinRouter),
     }
     print("| | Requests | Prompt tokens | Cached | Of the large replica's |\n|---|---|---|---|---|")
-    counts = []
+    counts: list[int] = []
     with local_ray(count):
         for label, (replicas, router) in runs.items():
             options = EngineOptions(threads=1, pages=given.pages * count // replicas)

@@ -46,6 +46,7 @@ def replicas(spec: Spec, cluster: ClusterOptions, router: Any = PrefixRouter) ->
         "target_ongoing_requests": cluster.replica_queue,
         "look_back_period_s": 12,
         "upscale_delay_s": 2,
+        "downscale_delay_s": 120,  # A replica takes its cache with it.
     }
     count: dict[str, Any] = (
         {"num_replicas": most} if fewest == most else {"autoscaling_config": scaling}

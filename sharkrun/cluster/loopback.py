@@ -23,6 +23,7 @@ _OBJECT_STORE_BYTES = 256 << 20  # Only prompts pass through it. The rest is for
 def local_ray(num_cpus: int) -> Iterator[None]:
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # Or Ray saves one in ~/.ray.
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Or the model yields to any other program.
     os.environ[ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR] = "0"
     ray_constants.ENABLE_RAY_CLUSTER = False  # Or it finds its address by a route to 8.8.8.8.
     # With no dashboard and no usage stats, the API server still probes clouds' metadata services.

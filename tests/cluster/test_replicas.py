@@ -7,7 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,7 @@ import yaml
 from sharkrun import Engine, Request, Sampling
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.pool import page_bytes
-from tests.cluster.rays import KEY, Ray, alive, environment, exposed
+from tests.cluster.rays import KEY, Ray, alive, descendants, environment, exposed
 from tests.server.running import TEXT, Client, Server, events
 from tests.support import (
     ROOT,
@@ -30,6 +31,7 @@ from tests.support import (
 
 LONG = {"prompt": "abc", "max_tokens": 300, "ignore_eos": True, "seed": 1, "temperature": 1}
 SHORT = LONG | {"max_tokens": 8}
+STREAMED = {"stream": True, "logprobs": 0, "return_token_ids": True}
 
 
 @pytest.fixture(scope="module")
@@ -115,11 +117,10 @@ class TestTwoReplicas:
             LONG | {"prompt": prompt, "seed": number} | kinds[number // 2 % 4]
             for number, prompt in enumerate(prompts)
         ]
-        extra = {"stream": True, "logprobs": 0, "return_token_ids": True}
         (victim, _), _ = ray.replicas().items()
         with ray.frozen() as workers:
             sent = [
-                server.send(TEXT, body | extra | {"guided_regex": body.get("regex")})
+                server.send(TEXT, body | STREAMED | {"guided_regex": body.get("regex")})
                 for body in bodies
             ]
             responses = [each.getresponse() for each in sent]
@@ -160,15 +161,17 @@ def test_a_replica_that_cannot_start_says_why(ray):
     assert "a replica cannot start: 1073741824 pages do not fit" in done.stderr
 
 
-def test_the_config_file_serves_and_scales_up(ray, engine, tmp_path):
+@contextmanager
+def serve_run(ray, folder, **changes):
+    """The config file that we ship, with a free port and a real bundle."""
     config = yaml.safe_load((ROOT / "deploy/serve.yaml").read_text())
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = config["http_options"]["port"] = free.getsockname()[1]
-    arguments = config["applications"][0]["args"]
-    arguments["vmfb"] = str(tiny_bundle())
-    (tmp_path / "serve.yaml").write_text(yaml.safe_dump(config))
-    command = [Path(sys.executable).with_name("serve"), "run", tmp_path / "serve.yaml"]
-    door, body = Client(port, KEY), SHORT | {"logprobs": 0}
+    config["applications"][0] |= changes
+    config["applications"][0]["args"]["vmfb"] = str(tiny_bundle())
+    (folder / "serve.yaml").write_text(yaml.safe_dump(config))
+    command = [Path(sys.executable).with_name("serve"), "run", folder / "serve.yaml"]
+    door = Client(port, KEY)
 
     def is_up():
         assert process.poll() is None
@@ -178,21 +181,45 @@ def test_the_config_file_serves_and_scales_up(ray, engine, tmp_path):
     with subprocess.Popen(command, env=os.environ | ray.env) as process:
         try:
             wait_for(is_up, 180)
-            assert door.refusal(TEXT, body, {"Authorization": ""})[0] == 401
-            assert door.metrics()["sharkrun:replicas"] == 1
-            with ray.frozen():
-                extra = {"stream": True, "return_token_ids": True}
-                sent = [
-                    door.send(TEXT, body | extra) for _ in range(arguments["replica_queue"] * 2)
-                ]
-                wait_for(lambda: len(ray.replicas()) == 2, 50)
-            for each in sent:
-                assert joined(each.getresponse().read().decode()) == solo(engine, body)
-            wait_for(lambda: door.metrics()["sharkrun:replicas"] == 2)
-            assert exposed(ray.process.pid) == []
+            yield door
         finally:
             process.send_signal(signal.SIGINT)
     wait_for(lambda: not ray.replicas())
+
+
+def test_the_config_file_serves(ray, engine, tmp_path):
+    with serve_run(ray, tmp_path) as door:
+        assert door.refusal(TEXT, SHORT, {"Authorization": ""})[0] == 401
+        assert joined(door.call(TEXT, SHORT | STREAMED).text) == solo(engine, SHORT)
+        assert door.metrics()["sharkrun:replicas"] == 1
+        assert exposed(ray.process.pid) == []
+
+
+def scale_up(door, ray, engine):
+    assert door.metrics()["sharkrun:replicas"] == 1
+    with ray.frozen():
+        sent = [door.send(TEXT, SHORT | STREAMED) for _ in range(64)]
+        wait_for(lambda: len(ray.replicas()) == 2, 50)
+    for each in sent:
+        assert joined(each.getresponse().read().decode()) == solo(engine, SHORT)
+    wait_for(lambda: door.metrics()["sharkrun:replicas"] == 2)
+
+
+@pytest.mark.slow
+def test_a_range_scales_up_and_down(ray, engine):
+    flags = "--replicas", "1-2", "--ray-address", ray.address
+    with Server(tiny_bundle(), *flags, key=KEY, env=ray.env) as server:
+        scale_up(server, ray, engine)
+        wait_for(lambda: time.sleep(1) or len(ray.replicas()) == 1, 200)
+        assert joined(server.call(TEXT, SHORT | STREAMED).text) == solo(engine, SHORT)
+        assert server.metrics()["vllm:generation_tokens_total"] == 65 * SHORT["max_tokens"]
+
+
+@pytest.mark.slow
+def test_the_config_file_scales_up_behind_two_doors(ray, engine, tmp_path):
+    with serve_run(ray, tmp_path, deployments=[{"name": "door", "num_replicas": 2}]) as door:
+        scale_up(door, ray, engine)
+        assert sum(":door" in each.cmdline()[0] for each in descendants(ray.process.pid)) == 2
 
 
 def test_the_manuals_batch_job(ray, engine, tmp_path):

@@ -1,0 +1,86 @@
+"""What needs no running Ray."""
+
+from dataclasses import replace
+
+import pytest
+
+from sharkrun import Delta, Request, Sampling, SharkrunError
+from sharkrun.cluster import build_app, shares
+from sharkrun.cluster.client import RemoteJob
+from sharkrun.cluster.replica import Progress
+from sharkrun.cluster.router import MAX_LEAD, Seen, choose, page_keys
+from sharkrun.runtime.bundle import Bundle
+from sharkrun.runtime.options import EngineOptions
+from tests.support import sharkrun, tiny_bundle
+
+
+@pytest.mark.parametrize(
+    ("queues", "matches", "wanted"),
+    [
+        ([3, 1, 2], [0, 0, 0], 1),
+        ([3, 1, 2], [4, 4, 4], 1),
+        ([3, 1, 2], [5, 4, 4], 0),
+        ([4, 1, 2], [5, 4, 4], 1),
+        ([MAX_LEAD, 0], [500, 0], 0),
+        ([MAX_LEAD + 1, 0, 9], [500, 0, 100], 2),
+    ],
+)
+def test_a_prefix_is_weighed_against_the_queue(queues, matches, wanted):
+    assert choose(queues, matches) == wanted
+
+
+def test_the_router_shares_only_what_a_cache_would_and_forgets_from_the_end():
+    tokens, request, seen = list(range(21)), Request("a"), Seen()
+    keys = page_keys(request, tokens, 4)
+    seen.add(keys, limit=7)
+    assert seen.match(keys) == 5
+    assert seen.match(page_keys(request, tokens[:20], 4)) == 4
+    assert seen.match(page_keys(request, [*tokens[:9], 0, *tokens[10:]], 4)) == 2
+    assert seen.match(page_keys(replace(request, adapter="a"), tokens, 4)) == 0
+    salted = page_keys(replace(request, cache_salt="a"), tokens, 4)
+    assert seen.match(salted) == 0
+    seen.add(salted, limit=7)
+    assert (seen.match(keys), seen.match(salted)) == (2, 5)
+
+
+def test_a_request_without_a_seed_resumes_with_the_one_it_was_given():
+    job, other = (RemoteJob(Request([1], Sampling(n=3)), []) for _ in range(2))
+    seed = job.ticket().request.sampling.seed
+    assert seed not in (None, other.ticket().request.sampling.seed)
+    deltas = [
+        Delta(choice=0, token_id=7, text="a", finish_reason=None),
+        Delta(choice=1, token_id=8, text="b", finish_reason="stop"),
+    ]
+    job.accept(Progress(deltas, is_last=False))
+    assert (job.ticket().request.sampling.seed, job.ticket().resumed) == (seed, {0: [7], 2: []})
+
+
+def test_a_replica_asks_for_a_gpu_for_each_device():
+    manifest = Bundle(tiny_bundle()).manifest
+    split = replace(manifest, target="cuda:sm_90", cpu_architecture="", shares=[None, None])
+    assert shares.resources(split, EngineOptions(), 3) == {"num_cpus": 1, "num_gpus": 2}
+    assert shares.resources(manifest, EngineOptions(threads=3), 2) == {"num_cpus": 3, "num_gpus": 0}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"replica": 2}, "replica"),
+        ({"vmfb": None}, "a bundle's path"),
+        ({"vmfb": "absent.vmfb"}, "absent"),
+        ({"replicas": "3-2"}, "a range such as"),
+        ({"replicas": 0}, "a number from 1"),
+        ({"replica_queue": "many"}, "replica_queue"),
+        ({"threads": "0"}, "threads"),
+        ({"trace": "a.json"}, "cannot share a --trace"),
+    ],
+)
+def test_the_builder_refuses_bad_arguments(arguments, message):
+    with pytest.raises(SharkrunError, match=message):
+        build_app({"vmfb": str(tiny_bundle())} | arguments)
+
+
+def test_serve_refuses_a_bad_address():
+    done = sharkrun("serve", "--vmfb", tiny_bundle(), "--port=0", "--ray-address=ray://head:10001")
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "the head's HOST:PORT, or auto" in line
