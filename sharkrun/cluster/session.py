@@ -4,7 +4,9 @@ import asyncio
 import io
 import logging
 import re
+import signal
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, redirect_stdout
 from typing import Any
@@ -23,6 +25,7 @@ from sharkrun.runtime import host
 from sharkrun.runtime.bundle import Bundle
 from sharkrun.runtime.options import EngineOptions
 
+_WATCH_SECONDS = 3
 _log = logging.getLogger("sharkrun")
 
 
@@ -33,7 +36,9 @@ def open_cluster(
     # A Ray of our own counts enough CPUs for all, as --threads may exceed the cores too.
     num_cpus = max(host.num_cores(), cluster.most * (engine.threads or 1))
     address, spec = cluster.ray_address, portable(bundle, engine, model)
+    on_sigterm = signal.getsignal(signal.SIGTERM)
     with local_ray(num_cpus) if address is None else _joined_ray(address):
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own prints a stack, and soon aborts.
         if address is None:
             shares.check_one_machine(bundle.manifest, cluster.fewest)
         with deployed(name, spec, cluster) as backend:
@@ -63,14 +68,45 @@ def deployed(
             cause = "".join(each.message for each in found.deployments.values()) if found else ""
             raise SharkrunError(f"a replica cannot start: {_gist(cause or error)}") from error
         backend = asyncio.run(Cluster.connect(handle, spec))
-        with closing(backend.intake.tokenizer):
+        with closing(backend.intake.tokenizer), _watching_node(backend):
             yield backend
     finally:
-        serve.delete(name)
-        # One with no proxies, as we start it, would leave a later `serve run` without HTTP.
-        if not ((status := serve.status()).applications or status.proxies):
-            with redirect_stdout(io.StringIO()):  # Ray reports the controller's end as a failure.
-                serve.shutdown()
+        if _is_node_alive():  # Or these calls would never return.
+            _remove(name)
+
+
+def _remove(name: str) -> None:
+    serve.delete(name)
+    # One with no proxies, as we start it, would leave a later `serve run` without HTTP.
+    if not ((status := serve.status()).applications or status.proxies):
+        with redirect_stdout(io.StringIO()):  # Ray reports the controller's end as a failure.
+            serve.shutdown()
+
+
+@contextmanager
+def _watching_node(backend: Cluster) -> Iterator[None]:
+    """Nothing restarts this machine's Ray, so the server stops with it."""
+    failure = SharkrunError("Ray has stopped on this machine: see its logs")
+
+    def watch() -> None:
+        while not done.wait(_WATCH_SECONDS):
+            if not _is_node_alive():
+                backend.stopped = failure
+
+    done, thread = threading.Event(), threading.Thread(target=watch, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+    if not _is_node_alive():
+        raise failure
+
+
+def _is_node_alive() -> bool:
+    own = ray.get_runtime_context().get_node_id()
+    return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == own)
 
 
 @contextmanager
