@@ -227,12 +227,16 @@ def test_the_manuals_batch_job(ray, engine, tmp_path):
     copy_bundle(tiny_bundle(), tmp_path / "model.vmfb")
     rows = [{"prompt": f"Question {number}", "id": number} for number in range(100)]
     rows[7]["prompt"] = "a" * 500
+    rows[8] = {"messages": [{"role": "user", "content": "Hello"}], "id": 8}
+    rows[9]["settings"] = '{"max_tokens": 3, "ignore_eos": true}'
     (tmp_path / "prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     options = {"cwd": tmp_path, "env": os.environ | ray.env, "timeout": 180}
     subprocess.run([sys.executable, "-c", example], check=True, **options)
     lines = [line for path in tmp_path.glob("answers/*") for line in path.read_text().splitlines()]
     got = sorted(map(json.loads, lines), key=lambda row: row["id"])
     assert "400" in got.pop(7)["error"]
-    del rows[7]
-    want = engine.generate([row["prompt"] for row in rows], Sampling(max_tokens=32))
+    prompts = [row.get("prompt") or row["messages"] for row in rows]
+    prompts[9] = Request(prompts[9], Sampling(max_tokens=3, ignore_eos=True))
+    want = engine.generate(prompts[:7] + prompts[8:], Sampling(max_tokens=32))
+    assert json.loads(got[8]["result"])["choices"] == want[8].to_json()["choices"]
     assert [(row["text"], row["error"]) for row in got] == [(each.text, "") for each in want]
