@@ -52,6 +52,10 @@ def projection(order, kind, outputs, inputs, gated=False, activation=None, extra
     x, added, residual = (torch.randn(rows, size) for size in (inputs, width, outputs))
     x[1] = 0
     x[2, 0] = 8
+    is_rounded = order == "cpu" and "whole" not in extras
+    if "whole" in extras:  # Steps of 1/32 up to 127 in every block, which 8 bits hold exactly.
+        x = (x * 32).round().clamp(-127, 127) / 32
+        x[:, ::32] = 127 / 32
     norm = torch.randn(inputs) if "norm" in extras else None
     bias = torch.randn(width) if "bias" in extras else None
     calls = [
@@ -69,9 +73,7 @@ def projection(order, kind, outputs, inputs, gated=False, activation=None, extra
     op = ops.Project(
         matrix, 1e-5 if norm is not None else 0.0, activation or ("silu" if gated else None)
     )
-    return Case(
-        op, calls, {0: 1, 3: 1, 4: 1}, ROUNDED_ROWS.get(kind, 2e-5) if order == "cpu" else 2e-5
-    )
+    return Case(op, calls, {0: 1, 3: 1, 4: 1}, ROUNDED_ROWS.get(kind, 2e-5) if is_rounded else 2e-5)
 
 
 def mixture(order, kind, gated):
@@ -238,7 +240,7 @@ def cases(order):
         made["project_bf16_wide"] = replace(wide, calls=wide.calls[:2])
     else:
         # Runs long enough for a lone row to read in several places, with and without a remainder.
-        made["project_q4_long"] = project("q4", 1000, 40, extras="bias added residual")
+        made["project_q4_long"] = project("q4", 1000, 40, extras="bias added residual whole")
         made["project_bf16_long"] = project("bf16", 590, 9, True, extras="norm bias added")
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
