@@ -1,6 +1,7 @@
 """An engine for Ray Data's `map_batches`."""
 
 import json
+import math
 import os
 from collections.abc import Mapping
 from dataclasses import fields
@@ -45,7 +46,8 @@ class Generate:
         cells = [_cells(_finish(each)) for each in started]
         if failure := self._engine._loop.stopped:  # No row is to blame, so Ray has to hear of it.
             raise failure
-        return {**batch, **{name: [row[n] for row in cells] for n, name in enumerate(_OUTPUTS)}}
+        kept = {name: _storable(column) for name, column in batch.items()}
+        return kept | {name: [row[n] for row in cells] for n, name in enumerate(_OUTPUTS)}
 
     def _start(self, row: dict[str, Any]) -> Stream | SharkrunError:
         try:
@@ -71,9 +73,16 @@ def _cells(ending: Result | SharkrunError) -> tuple[str, str, str]:
     return ending.text, json.dumps(ending.to_json()), ""
 
 
+def _storable(value: Any) -> Any:
+    """Ray pickles its own arrays of objects when it gets them back, and `write_json` crashes."""
+    return [*map(_storable, value)] if getattr(value, "dtype", None) == "object" else value
+
+
 def _plain(value: Any) -> Any:
     """Ray gives lists as arrays, at any depth, and an object every key that any other has."""
     value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, float) and math.isnan(value):  # A column that is null throughout a block.
+        return None
     if isinstance(value, dict):
         return {name: _plain(item) for name, item in value.items() if item is not None}
     return [_plain(item) for item in value] if isinstance(value, list) else value

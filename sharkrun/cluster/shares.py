@@ -45,7 +45,8 @@ def within_share(options: EngineOptions) -> EngineOptions:
 
     Free memory would not do: a pool takes none until it is used, so each would count the same.
     """
-    context = ray.get_runtime_context()
+    if not ray.is_initialized() or not (context := ray.get_runtime_context()).get_actor_id():
+        return options  # Outside an actor. Asking Ray for more would start one.
     own = context.get_assigned_resources()
     machine = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == context.get_node_id())
     kind = "GPU" if own.get("GPU") else "CPU"

@@ -234,6 +234,7 @@ def test_the_manuals_batch_job(ray, engine, tmp_path):
     subprocess.run([sys.executable, "-c", example], check=True, **options)
     lines = [line for path in tmp_path.glob("answers/*") for line in path.read_text().splitlines()]
     got = sorted(map(json.loads, lines), key=lambda row: row["id"])
+    assert got[8]["messages"] == rows[8]["messages"]
     assert "400" in got.pop(7)["error"]
     prompts = [row.get("prompt") or row["messages"] for row in rows]
     prompts[9] = Request(prompts[9], Sampling(max_tokens=3, ignore_eos=True))
