@@ -5,7 +5,6 @@
 
 import argparse
 import random
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import transformers
 
+from scripts.spread import spread
 from sharkrun import Engine, Request, Sampling
 from sharkrun.cli.models import cached_bundle
 from sharkrun.export.options import ExportOptions
@@ -54,8 +54,7 @@ def main() -> None:
     for name, job in JOBS.items():
         rounds = [[seconds(*run, job) for run in runs] for _ in range(1 + given.rounds)][1:]
         ratios = ([each[0] / each[column] for each in rounds] for column in (1, 2))
-        cells = (f"{statistics.median(r):.2f} ({min(r):.2f} to {max(r):.2f})" for r in ratios)
-        print(f"| {name} | {' | '.join(cells)} |")
+        print(f"| {name} | {' | '.join(map(spread, ratios))} |")
 
 
 if __name__ == "__main__":

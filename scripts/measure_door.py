@@ -8,21 +8,16 @@ The model is random, with one narrow layer, so that a core gives thousands of to
 import argparse
 import asyncio
 import json
-import re
 import shutil
 import statistics
-import subprocess
-import sys
-import threading
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from scripts.compare import peers
+from scripts.serving import serving
 from sharkrun.cli.models import cached_bundle
 from sharkrun.export.options import ExportOptions
 
@@ -55,20 +50,6 @@ def narrow_model() -> Path:
         for name in ("tokenizer_config.json", "tokenizer.json"):
             shutil.copy(small / name, folder)
     return folder
-
-
-@contextmanager
-def serving(vmfb: Path, flags: list[str]) -> Iterator[tuple[psutil.Process, int]]:
-    command = [sys.executable, "-m", "sharkrun", "serve", f"--vmfb={vmfb}", "--port=0", *flags]
-    with subprocess.Popen([*command, "--threads=1"], stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            ports = (re.search(r"Serving on .*:(\d+)", line) for line in server.stderr)
-            port = int(next(filter(None, ports))[1])
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            yield psutil.Process(server.pid), port
-        finally:
-            server.terminate()
 
 
 def cpu_seconds(server: psutil.Process) -> dict[str, float]:
@@ -127,7 +108,7 @@ def main() -> None:
         print(f"| {name} | {what} | {in_write:.1f} | {cells} |", flush=True)
 
     for name, flags in (("Plain", []), ("On Ray", ["--replicas=1"])):
-        with serving(vmfb, flags) as (server, port):
+        with serving(vmfb, *flags, "--threads=1") as (server, port):
             asyncio.run(send(port, Load(128, 256, 8)))
             in_write, *fixed = measure(server, port, REQUESTS, rounds)
             show(name, "A request, with its first token", in_write, fixed)

@@ -1,17 +1,16 @@
 """Times streaming clients of `sharkrun serve` against the engine on its own, in alternating rounds.
 
-.venv/bin/python scripts/measure_server.py [MODEL] [--clients N] [--rounds N]
+.venv/bin/python -m scripts.measure_server [MODEL] [--clients N] [--rounds N]
 """
 
 import argparse
 import asyncio
 import json
 import statistics
-import subprocess
-import sys
-import threading
 import time
 
+from scripts.serving import serving
+from scripts.spread import spread
 from sharkrun import Engine, Sampling
 from sharkrun.cli.models import cached_bundle
 from sharkrun.export.options import ExportOptions
@@ -44,29 +43,21 @@ def main() -> None:
     vmfb = cached_bundle(ExportOptions(given.model, "cpu", "q8"))
     prompts = [f"Tell me a story about {number} sharks." for number in range(given.clients)]
     sampling = Sampling(max_tokens=MAX_TOKENS, temperature=0.8, seed=1, ignore_eos=True)
-    command = [sys.executable, "-m", "sharkrun", "serve", f"--vmfb={vmfb}", "--port=0"]
     rounds = []
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stderr
-            port = int(server.stderr.readline().rpartition(":")[2])
-            threading.Thread(target=server.stderr.read, daemon=True).start()
-            with Engine.load(vmfb) as engine:
-                for _ in range(given.rounds + 1):
-                    start = time.perf_counter()
-                    want = [result.text for result in engine.generate(prompts, sampling)]
-                    middle = time.perf_counter()
-                    assert asyncio.run(ask_all(port, prompts)) == want, "the answers differ"
-                    rounds.append((middle - start, time.perf_counter() - middle))
-        finally:
-            server.terminate()
+    with serving(vmfb) as (_, port), Engine.load(vmfb) as engine:
+        for _round in range(given.rounds + 1):
+            start = time.perf_counter()
+            want = [result.text for result in engine.generate(prompts, sampling)]
+            middle = time.perf_counter()
+            assert asyncio.run(ask_all(port, prompts)) == want, "the answers differ"
+            rounds.append((middle - start, time.perf_counter() - middle))
     alone, served = (
         given.clients * MAX_TOKENS / statistics.median(each)
         for each in zip(*rounds[1:], strict=True)
     )
     shares = [own / over_http for own, over_http in rounds[1:]]
     print(f"Tokens a second: {alone:.0f} in the engine, and {served:.0f} over HTTP")
-    print(f"Ratio: {statistics.median(shares):.2f} ({min(shares):.2f} to {max(shares):.2f})")
+    print(f"Ratio: {spread(shares)}")
 
 
 if __name__ == "__main__":

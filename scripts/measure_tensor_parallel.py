@@ -4,9 +4,9 @@
 """
 
 import argparse
-import statistics
 
 from scripts.compare import peers
+from scripts.spread import spread
 from sharkrun import Engine
 from sharkrun.bench import timing
 from sharkrun.bench.jobs import JOBS
@@ -34,8 +34,7 @@ def main() -> None:
             [timing.run(each, job).seconds for each in engines] for _ in range(1 + given.rounds)
         )
         ratios = ([each[column] / each[0] for each in rounds] for column in (1, 2))
-        cells = (f"{statistics.median(r):.2f} ({min(r):.2f} to {max(r):.2f})" for r in ratios)
-        print(f"| {job.name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {job.name} | {' | '.join(map(spread, ratios))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from pathlib import Path
 import psutil
 
 from scripts.compare import chart, peers
+from scripts.spread import spread
 from sharkrun import Engine
 from sharkrun.bench import timing
 from sharkrun.bench.jobs import JOBS
@@ -73,11 +74,8 @@ def limits(vmfb: Path, threads: int) -> list[float]:
         return [j.num_tokens / timing.least_seconds(engine._manifest, j, found) for j in JOBS]
 
 
-def spread(rates: list[float]) -> str:
-    digits = int(min(rates) < 100)
-    return "{:.{n}f} ({:.{n}f} to {:.{n}f})".format(
-        statistics.median(rates), min(rates), max(rates), n=digits
-    )
+def rate_cell(rates: list[float]) -> str:
+    return spread(rates, digits=int(min(rates) < 100))
 
 
 def main() -> None:
@@ -105,12 +103,12 @@ def main() -> None:
             cells = [
                 name,
                 job.name,
-                spread(rates["sharkrun"]),
+                rate_cell(rates["sharkrun"]),
                 f"{ours / max(limit, *medians.values()):.0%}",
             ]
             for peer in ("llama", "openvino"):
                 cells += (
-                    [spread(rates[peer]), f"{ours / medians[peer]:.2f}"]
+                    [rate_cell(rates[peer]), f"{ours / medians[peer]:.2f}"]
                     if peer in rates
                     else ["", ""]
                 )
