@@ -51,11 +51,11 @@ def run(arguments: Sequence[str]) -> int:
     options = ServerOptions(**flags.given(parsed, (each.name for each in fields(ServerOptions))))
     settings = replace(flags.engine_options(parsed), isolate=True)
     cluster = None
-    if flags.given(parsed, _CLUSTER):
+    if asked := flags.given(parsed, _CLUSTER):
         from sharkrun.cluster import session  # Only here: Ray is optional, and slow to import.
         from sharkrun.cluster.options import ClusterOptions
 
-        cluster = ClusterOptions(**flags.given(parsed, _CLUSTER))
+        cluster = ClusterOptions(**asked)
     _prepare_process()
     if not options.is_loopback and options.api_key is None:
         say("Anyone who can reach this address can use the model: consider --api-key")
@@ -63,11 +63,13 @@ def run(arguments: Sequence[str]) -> int:
     with listener.listen(options) as listening:
         bundle = Bundle(flags.bundle_path(parsed))
         model = options.served_model_name or bundle.manifest.source
-        opening: AbstractContextManager[Backend] = _local(bundle, settings, model)
+        opening: AbstractContextManager[Backend]
         if cluster:
             # A restart then takes over any replicas that a killed server has left behind.
             name = f"sharkrun-{socket.gethostname()}-{listening.getsockname()[1]}"
             opening = session.open_cluster(name, bundle, settings, cluster, model)
+        else:
+            opening = _local(bundle, settings, model)
         with opening as backend:
             listener.serve(app.build(backend, model, options), backend, listening, options)
     return 0

@@ -105,8 +105,7 @@ def _watching_node(backend: Cluster) -> Iterator[None]:
 
 
 def _is_node_alive() -> bool:
-    own = ray.get_runtime_context().get_node_id()
-    return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == own)
+    return shares.own_node().get("Alive", False)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """What an engine asks of Ray, and how much of its machine that gives it."""
 
 from dataclasses import replace
+from typing import Any
 
 import ray
 
@@ -40,6 +41,12 @@ def check_one_machine(manifest: Manifest, num_replicas: int) -> None:
         )
 
 
+def own_node() -> dict[str, Any]:
+    """Ray's record of this machine, which is empty if it has none."""
+    own = ray.get_runtime_context().get_node_id()
+    return next((node for node in ray.nodes() if node["NodeID"] == own), {})
+
+
 def within_share(options: EngineOptions) -> EngineOptions:
     """For an actor: it gets its machine's memory in proportion to its CPUs, or its GPUs.
 
@@ -48,7 +55,7 @@ def within_share(options: EngineOptions) -> EngineOptions:
     if not ray.is_initialized() or not (context := ray.get_runtime_context()).get_actor_id():
         return options  # Outside an actor. Asking Ray for more would start one.
     own = context.get_assigned_resources()
-    machine = next(n["Resources"] for n in ray.nodes() if n["NodeID"] == context.get_node_id())
+    machine = own_node()["Resources"]
     kind = "GPU" if own.get("GPU") else "CPU"
     share = own[kind] / machine[kind] if own.get(kind) else 1
     return replace(
