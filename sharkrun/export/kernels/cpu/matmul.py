@@ -3,8 +3,8 @@
 Algorithm. The grid is [band of rows, run of tile pairs], and one thread runs each workgroup:
 
     1. Prepare the band's rows in scratch memory: apply the norm, and round them (`activations`).
-    2. For each pair of tiles in the run, multiply all the band's rows by it, a register tile at a
-       time (`microkernels`, or `amx_matmul`). The pair stays in cache meanwhile.
+    2. For each pair of tiles in the run, multiply all the band's rows by it (`microkernels`,
+       `integer_microkernels` or `amx_matmul`). The pair is read from memory once.
     3. Apply the epilogue to the pair's sums, and store them.
 
 A band of one row, as in decode, is bound by memory. Some CPUs then read faster from several distant
@@ -26,12 +26,24 @@ from typing import NamedTuple
 from sharkrun.export.kernels.common.projection import Band, Projection
 from sharkrun.export.kernels.cpu import amx
 from sharkrun.export.kernels.cpu.amx_matmul import AmxMultiplier, multiplier_for
-from sharkrun.export.kernels.cpu.microkernels import Microkernel, microkernel_for
-from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
+from sharkrun.export.kernels.cpu.integer_microkernels import (
+    OutputStationaryMicrokernel,
+    WeightStationaryMicrokernel,
+)
+from sharkrun.export.kernels.cpu.microkernels import (
+    BFloat16Microkernel,
+    FloatMicrokernel,
+    Microkernel,
+)
+from sharkrun.export.kernels.cpu.workgroup import LANES, CpuWorkgroup
 from sharkrun.export.kernels.dsl.memory import View
 from sharkrun.export.kernels.dsl.values import F32, INDEX, Value, ceil_div
 from sharkrun.export.weights.base import TILE
+from sharkrun.export.weights.floats import BFloat16, FloatFormat
+from sharkrun.export.weights.quantise import QuantisedFormat
 
+_MAX_BAND_ROWS = 32
+_MAX_BYTE_BAND_ROWS = 64  # Of 8-bit activations, which are smaller and multiplied faster.
 _MAX_RUN_PAIRS = 32  # For each stream.
 _WORKGROUPS_PER_WORKER = 4  # Enough to balance the load.
 _AMX_WORKGROUPS_PER_WORKER = 2  # Beside AMX's products, preparing a band again costs more.
@@ -48,7 +60,7 @@ class _Share(NamedTuple):
 def project(workgroup: CpuWorkgroup, job: Projection) -> None:
     multiplier = multiplier_for(workgroup, job)
     if multiplier is None:
-        microkernel = microkernel_for(workgroup, job)
+        microkernel = _microkernel_for(workgroup, job)
         share = _share(workgroup, job, microkernel.band_size, _WORKGROUPS_PER_WORKER)
         _VectorMatmul(microkernel, share).compute()
         return
@@ -57,7 +69,25 @@ def project(workgroup: CpuWorkgroup, job: Projection) -> None:
         _compute_on_amx(multiplier, share)
     if multiplier.min_rows > 1:
         with workgroup.kernel.when(share.band.num_rows < multiplier.min_rows):
-            _VectorMatmul(microkernel_for(workgroup, job, multiplier.min_rows - 1), share).compute()
+            microkernel = _microkernel_for(workgroup, job, multiplier.min_rows - 1)
+            _VectorMatmul(microkernel, share).compute()
+
+
+def _microkernel_for(
+    workgroup: CpuWorkgroup, job: Projection, max_rows: int = _MAX_BYTE_BAND_ROWS
+) -> Microkernel:
+    format = job.matrix.format
+    isa = workgroup.isa
+    if isinstance(format, QuantisedFormat) and isa.dots_accumulate:
+        kind = WeightStationaryMicrokernel if isa.lanes == LANES else OutputStationaryMicrokernel
+        return kind(workgroup, job, format, max_rows)
+    max_rows = min(max_rows, _MAX_BAND_ROWS)
+    if isinstance(format, QuantisedFormat):
+        return OutputStationaryMicrokernel(workgroup, job, format, max_rows)
+    if isinstance(format, BFloat16) and isa.bf16_dot:
+        return BFloat16Microkernel(workgroup, job, max_rows)
+    assert isinstance(format, FloatFormat)
+    return FloatMicrokernel(workgroup, job, format, max_rows)
 
 
 def _share(workgroup: CpuWorkgroup, job: Projection, band_size: int, per_worker: int) -> _Share:
@@ -110,6 +140,7 @@ class _VectorMatmul:
         self.sums = self.kernel.local_array(F32, slot=num_slots, side=2, column=TILE)
 
     def compute(self) -> None:
+        self.microkernel.start_band(self.band.num_rows)
         with self.kernel.loop(0, self.band.num_rows) as row:
             self.microkernel.prepare(row, self.band.first_row + row)
         _, first_pair, end_pair = self.share
@@ -119,15 +150,9 @@ class _VectorMatmul:
             self._multiply_pair(pair)
 
     def _multiply_pair(self, pair: Value) -> None:
-        """Computes a pair of tiles for all the rows: tall register tiles first, then shorter."""
+        """Computes a pair of tiles for all the rows."""
         num_rows = self.band.num_rows
-        self.microkernel.start_pair(self.band.first_tile + pair * 2, num_rows)
-        done = self.kernel.constant(0, INDEX)
-        for height in self.microkernel.heights:
-            stop = num_rows - (num_rows - done) % height
-            with self.kernel.loop(done, stop, height) as row:
-                self._multiply_rows(row, height, pair)
-            done = stop
+        self.microkernel.multiply_pair(self.band.first_tile + pair * 2, num_rows, self.sums)
         with self.kernel.loop(0, num_rows) as row:
             _store(self.workgroup, self.job, self.band.first_row + row, pair, self.sums.at(row))
 
@@ -147,15 +172,6 @@ class _VectorMatmul:
                 sums = self.sums.at(index)
                 _store(self.workgroup, self.job, self.band.first_row, pair + length * index, sums)
         return first_pair + length * num_streams
-
-    def _multiply_rows(self, first_row: Value, height: int, pair: Value) -> None:
-        num_tiles = self.microkernel.tiles_at_once(height)
-        with self.kernel.loop(0, 2, num_tiles) as side:
-            tiles = [self._tile(pair, side) + offset for offset in range(num_tiles)]
-            totals = self.microkernel.multiply(first_row, height, tiles, are_distant=False)
-            for row, row_totals in enumerate(totals):
-                for offset, total in enumerate(row_totals):
-                    self.sums.starting_at(first_row + row, side)[0, offset, 0] = total
 
     def _tile(self, pair: Value, side: Value) -> Value:
         return self.band.first_tile + pair * 2 + side

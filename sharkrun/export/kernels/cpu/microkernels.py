@@ -5,42 +5,28 @@ of weights, broadcasts an activation, and accumulates, so no sum is ever reduced
 
     float weights       FMA in f32, input by input
     bf16 weights        Where the CPU has a bf16 dot product, activations are rounded to bf16 for it
-    quantised weights   Activations are rounded to integers (see `activations` and `dots`)
+    quantised weights   See `integer_microkernels`
 
 Memory. A band's prepared rows are in the thread's scratch:
 
     float weights       f32 [row][input]
     bf16 dot product    i32 [row][pair of inputs]
-    quantised weights   i32 [row][chunk][word] of packed codes, and for each [row][chunk][group] its
-                        f32 terms, and the i32 from which its sums start
 """
 
-import itertools
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 
 from sharkrun.bundle.signature import WORKER_MEMORY
 from sharkrun.export.kernels.common.projection import Projection
-from sharkrun.export.kernels.cpu.activations import (
-    add_group,
-    chunks_of_row,
-    round_chunk,
-    sums_start,
-)
-from sharkrun.export.kernels.cpu.dots import dots_for
-from sharkrun.export.kernels.cpu.prefetch import Prefetcher
+from sharkrun.export.kernels.cpu.activations import chunks_of_row
 from sharkrun.export.kernels.cpu.workgroup import LANES, LINE_WORDS, CpuWorkgroup
 from sharkrun.export.kernels.dsl.builder import Variable
+from sharkrun.export.kernels.dsl.memory import View
 from sharkrun.export.kernels.dsl.values import BF16, F32, I32, INDEX, Value, intrinsic
 from sharkrun.export.weights.base import CHUNK, TILE
-from sharkrun.export.weights.floats import BFloat16, FloatFormat
-from sharkrun.export.weights.quantise import QuantisedFormat
-from sharkrun.export.weights.readers import CpuChunk
+from sharkrun.export.weights.floats import FloatFormat
 
 _TILE_PREFETCH = 1024  # Words ahead, divided between neighbouring tiles that are read together.
-
-_MAX_BAND_ROWS = 32
-_MAX_BYTE_BAND_ROWS = 64  # Of 8-bit activations, which are smaller and multiplied faster.
-_OCTET = 8  # Inputs in each step of the integer loop.
 
 RegisterTile = list[list[Variable]]  # [row][tile], each a vector of 16 f32 sums.
 
@@ -74,8 +60,28 @@ class Microkernel(ABC):
     ) -> RegisterTile:
         """Multiplies rows of the band by whole tiles, which are neighbours or else far apart."""
 
-    def start_pair(self, first_tile: Value, num_rows: Value) -> None:  # noqa: B027 (optional)
-        """Is called before a band's rows are multiplied by a pair, and may prefetch the next."""
+    def start_band(self, num_rows: Value) -> None:  # noqa: B027 (optional)
+        """Is called before a band's rows are prepared."""
+
+    def multiply_pair(self, first_tile: Value, num_rows: Value, sums: View) -> None:
+        """Fills `sums`, [row, side, column], for a whole band: tall register tiles go first."""
+        for first_row, height in self._strips(num_rows, self.heights):
+            num_tiles = self.tiles_at_once(height)
+            with self.kernel.loop(0, 2, num_tiles) as side:
+                tiles = [first_tile + side + offset for offset in range(num_tiles)]
+                totals = self.multiply(first_row, height, tiles, are_distant=False)
+                for row, row_totals in enumerate(totals):
+                    for offset, total in enumerate(row_totals):
+                        sums.starting_at(first_row + row, side)[0, offset, 0] = total
+
+    def _strips(self, num_rows: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:
+        """Emits a loop over the rows for each height, and yields its first row and that height."""
+        done = self.kernel.constant(0, INDEX)
+        for height in heights:
+            stop = num_rows - (num_rows - done) % height
+            with self.kernel.loop(done, stop, height) as first_row:
+                yield first_row, height
+            done = stop
 
     def tiles_at_once(self, num_rows: int) -> int:
         """How many tiles of a pair to multiply this many rows by together."""
@@ -96,7 +102,7 @@ class Microkernel(ABC):
         return [[self.workgroup.variable(0.0) for _ in range(num_tiles)] for _ in range(num_rows)]
 
 
-class _FloatMicrokernel(Microkernel):
+class FloatMicrokernel(Microkernel):
     def __init__(
         self, workgroup: CpuWorkgroup, job: Projection, format: FloatFormat, max_rows: int
     ) -> None:
@@ -132,7 +138,7 @@ class _FloatMicrokernel(Microkernel):
         return sums
 
 
-class _BFloat16Microkernel(Microkernel):
+class BFloat16Microkernel(Microkernel):
     def __init__(self, workgroup: CpuWorkgroup, job: Projection, max_rows: int) -> None:
         super().__init__(workgroup, job, workgroup.num_accumulators, max_rows)
         self.num_pairs = self.matrix.padded_inputs // 2
@@ -158,103 +164,3 @@ class _BFloat16Microkernel(Microkernel):
                 for weight, total in zip(weights, row_sums, strict=True):
                     total.set(intrinsic(self.workgroup.isa.bf16_dot, total.type, total, weight, x))
         return sums
-
-
-class _IntegerMicrokernel(Microkernel):
-    def __init__(
-        self, workgroup: CpuWorkgroup, job: Projection, format: QuantisedFormat, max_rows: int
-    ) -> None:
-        # The integer sums need registers too: twice as many where no instruction adds products.
-        available = workgroup.num_accumulators * 2 // (3 if workgroup.isa.quad_dot else 6)
-        super().__init__(workgroup, job, max(available, 1), max_rows)
-        self.format = format
-        self.layout = layout = format.layout
-        self.start = sums_start(workgroup, format)
-        self._ahead: Prefetcher | None = None
-        self.octet_words = _OCTET * dots_for(workgroup.isa, format).activation.bits // 32
-        array = self.kernel.local_array
-        chunks = {"row": self.band_size, "chunk": self.matrix.num_chunks}
-        self.codes = array(I32, **chunks, octet=CHUNK // _OCTET, word=self.octet_words)
-        self.terms = array(F32, **chunks, group=layout.sums_per_chunk, term=layout.num_terms)
-        self.initial_sums = array(I32, **chunks, group=layout.sums_per_chunk)
-
-    def tiles_at_once(self, num_rows: int) -> int:
-        # Zen, with its narrower registers, reads one tile faster than two neighbours. Floats cannot
-        # afford that: with so few chains of sums, FMA would stall.
-        return super().tiles_at_once(num_rows) if self.workgroup.isa.lanes == LANES else 1
-
-    def start_pair(self, first_tile: Value, num_rows: Value) -> None:
-        if self.workgroup.isa.lanes == LANES:
-            tile_words = self.matrix.tile_words
-            num_steps = num_rows // self.heights[0] * self.matrix.num_chunks
-            start = (first_tile + 2) * tile_words
-            self._ahead = Prefetcher(self.kernel, self.weights, start, 2 * tile_words, num_steps)
-
-    def prepare(self, row: Value, source_row: Value) -> None:
-        workgroup = self.workgroup
-        # Starting a sum at -zero_point * sum(activations) lets the weights stay unsigned.
-        zero_point = 0 if workgroup.isa.dots_are_signed else self.format.cpu_zero_point
-        with chunks_of_row(workgroup, self.job, source_row) as (chunk, x):
-            rounded = round_chunk(workgroup, self.format, x)
-            self.codes[row, chunk, 0, 0] = rounded.words
-            for group, total in enumerate(rounded.sums):
-                self.initial_sums[row, chunk, group] = self.start - total * zero_point
-                self.terms[row, chunk, group, 0] = rounded.scale
-                if self.format.has_offsets:
-                    self.terms[row, chunk, group, 1] = total.to(F32) * rounded.scale
-
-    def multiply(
-        self, first_row: Value, num_rows: int, tiles: list[Value], are_distant: bool
-    ) -> RegisterTile:
-        layout = self.layout
-        sums = self._zeros(num_rows, len(tiles))
-        mean_words = -(-layout.block_words // layout.chunks_per_block)  # Of a chunk.
-        with self.kernel.loop(0, self.matrix.num_chunks) as index:
-            starts = [tile * self.matrix.tile_words for tile in tiles]
-            chunks = [
-                CpuChunk(self.format, self.workgroup, self.weights, at, index) for at in starts
-            ]
-            if self._ahead and num_rows == self.heights[0]:
-                self._ahead.step()
-            else:
-                distance = self._prefetch_distance(index * mean_words, len(tiles), are_distant)
-                for offset, chunk in itertools.product(range(0, mean_words, LINE_WORDS), chunks):
-                    self.workgroup.prefetch(self.weights, chunk.start + distance + offset)
-            for group in range(layout.sums_per_chunk):
-                self._add_group(sums, first_row, chunks, index, group)
-        return sums
-
-    def _add_group(
-        self, sums: RegisterTile, first_row: Value, chunks: list[CpuChunk], index: Value, group: int
-    ) -> None:
-        workgroup = self.workgroup
-        rows = range(len(sums))
-        initials = [self.initial_sums.starting_at(first_row, index)[row, 0, group] for row in rows]
-        kind = dots_for(workgroup.isa, self.format, len(rows))
-        dots = kind(workgroup, self.format, initials, len(chunks))
-        num_octets = CHUNK // _OCTET // self.layout.sums_per_chunk
-        with self.kernel.loop(group * num_octets, (group + 1) * num_octets) as octet:
-            codes = self.codes.starting_at(first_row, index, octet)
-            dots.add([each.octet(octet) for each in chunks], [codes.at(row, 0, 0) for row in rows])
-
-        weight_terms = [chunk.terms(group) for chunk in chunks]
-        terms = self.terms.starting_at(first_row, index, group)
-        for row in rows:
-            row_terms = [terms[row, 0, 0, term] for term in range(self.layout.num_terms)]
-            for tile, total in enumerate(sums[row]):
-                products = dots.total(row, tile)
-                add_group(workgroup, total, products, self.start, weight_terms[tile], row_terms)
-
-
-def microkernel_for(
-    workgroup: CpuWorkgroup, job: Projection, max_rows: int = _MAX_BYTE_BAND_ROWS
-) -> Microkernel:
-    format = job.matrix.format
-    if not (isinstance(format, QuantisedFormat) and workgroup.isa.dots_accumulate):
-        max_rows = min(max_rows, _MAX_BAND_ROWS)
-    if isinstance(format, QuantisedFormat):
-        return _IntegerMicrokernel(workgroup, job, format, max_rows)
-    if isinstance(format, BFloat16) and workgroup.isa.bf16_dot:
-        return _BFloat16Microkernel(workgroup, job, max_rows)
-    assert isinstance(format, FloatFormat)
-    return _FloatMicrokernel(workgroup, job, format, max_rows)

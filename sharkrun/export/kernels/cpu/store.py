@@ -1,6 +1,6 @@
 """RoPE and the KV cache write on a CPU.
 
-A workgroup takes 16 consecutive tokens, one after another. Its vector lanes run along a head's
+A workgroup takes a few consecutive tokens, one after another. Its vector lanes run along a head's
 pairs of dimensions. Rotated queries go to `out`. Rotated keys and unrotated values are rounded, and
 go to the token's slot.
 
@@ -22,7 +22,8 @@ from sharkrun.export.kernels.dsl.workgroup import Strip
 from sharkrun.export.ops import RotateAndStore
 
 # Neighbouring tokens' keys share cache lines, so one thread should write them.
-_TOKENS_PER_WORKGROUP = 16
+_PREFILL_TOKENS = 16
+_DECODE_TOKENS = 2  # Each is on a page of its own.
 
 
 def rotate_and_store(
@@ -38,11 +39,12 @@ def rotate_and_store(
     kernel = workgroup.kernel
     head_dim = op.paging.head_dim
     num_kv_heads = op.paging.num_kv_heads
-    (index,) = workgroup.grid(ceil_div(qkv.size(0), _TOKENS_PER_WORKGROUP))
+    num_tokens = _DECODE_TOKENS if op.one_token_rows else _PREFILL_TOKENS
+    (index,) = workgroup.grid(ceil_div(qkv.size(0), num_tokens))
     source = qkv.shaped(token=None, head=qkv.fixed(1) // head_dim, dim=head_dim)
     output = out.shaped(token=None, head=op.num_heads, dim=head_dim)
-    start = index * _TOKENS_PER_WORKGROUP
-    with kernel.loop(start, (start + _TOKENS_PER_WORKGROUP).min(qkv.size(0))) as token:
+    start = index * num_tokens
+    with kernel.loop(start, (start + num_tokens).min(qkv.size(0))) as token:
         sequence = locate(workgroup, op, token, cache, rows, layer)
         parts = segments(head_dim, angles)
         heads = source.at(token)
