@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 import iree.runtime as iree
 
@@ -26,8 +27,13 @@ _ROLES |= {"RotateAndStore": "rotation", "Select": "selection", "StoreTokens": "
 _ROLES |= dict.fromkeys(("Route", "Group", "Spread", "Blend"), "routing")
 
 
-def kernel_seconds(bundle: Bundle, job: Job, threads: int | None) -> dict[str, float]:
-    """Profiles a job's average step, and sums each dispatch's median time by its role."""
+class Dispatch(NamedTuple):
+    seconds: float  # The median.
+    workgroups: int  # So many threads can share it.
+
+
+def dispatches(bundle: Bundle, job: Job, threads: int | None) -> dict[str, list[Dispatch]]:
+    """Profiles a job's average step, and returns its dispatches by their role."""
     with tempfile.TemporaryDirectory() as scratch:
         recording = Path(scratch) / "profile"
         _run_tool(
@@ -44,15 +50,16 @@ def kernel_seconds(bundle: Bundle, job: Job, threads: int | None) -> dict[str, f
         lines = _run_tool(
             "iree-profile", "dispatch", "--dispatch_events", "--format=jsonl", str(recording)
         )
-    runs: dict[tuple[int, str], list[int]] = defaultdict(list)
+    runs: dict[tuple[int, str, int], list[int]] = defaultdict(list)
     for event in map(json.loads, lines.splitlines()):
         if event["type"] == "host_dispatch_event":
             kernel = event["key"].rsplit("_", 2)[0]
-            runs[event["command_index"], kernel].append(event["duration_ns"])
-    totals: dict[str, float] = defaultdict(float)
-    for (_, label), durations in runs.items():
-        totals[_ROLES.get(label, label.lower())] += statistics.median(durations) / 1e9
-    return totals
+            runs[event["command_index"], kernel, event["tile_count"]].append(event["duration_ns"])
+    by_role = defaultdict(list)
+    for (_, label, workgroups), durations in runs.items():
+        seconds = statistics.median(durations) / 1e9
+        by_role[_ROLES.get(label, label.lower())].append(Dispatch(seconds, workgroups))
+    return by_role
 
 
 def _step_flags(bundle: Bundle, job: Job, folder: Path) -> list[str]:

@@ -102,9 +102,14 @@ def _profile(bundle: Bundle, job: Job, threads: int | None) -> dict[str, Any]:
     """Returns the time of each role's kernels in one step, beside the work that they do."""
     work_by_role = timing.step_work(bundle.manifest, job)
     kernels = {}
-    for role, seconds in profile.kernel_seconds(bundle, job, threads).items():
+    for role, dispatches in profile.dispatches(bundle, job, threads).items():
         work = work_by_role.get(role, Work(0, 0))
-        kernels[role] = {"seconds": seconds, "bytes": work.bytes, "operations": 2 * work.products}
+        kernels[role] = {
+            "seconds": sum(each.seconds for each in dispatches),
+            "workgroups": max(each.workgroups for each in dispatches),
+            "bytes": work.bytes,
+            "operations": 2 * work.products,
+        }
     return kernels
 
 
@@ -131,12 +136,13 @@ def _lines(results: dict[str, Any]) -> list[str]:
     for job in results["jobs"]:
         if "kernels" not in job:
             continue
-        lines.append(f"\n{job['name']:<24}{'ms':>9}{'MB':>9}{'GOP':>9}{'Of read':>9}{'Of rate':>9}")
+        titles = f"{'ms':>9}{'Workgroups':>12}{'MB':>9}{'GOP':>9}{'Of read':>9}{'Of rate':>9}"
+        lines.append(f"\n{job['name']:<24}{titles}")
         for role, each in job["kernels"].items():
             seconds = each["seconds"]
             size = each["bytes"]
             count = each["operations"]
             shares = f"{size / seconds / bandwidth:>9.0%}{count / seconds / rate:>9.0%}"
             work = f"{size / 1e6:>9.1f}{count / 1e9:>9.3f}{shares}" if size else ""
-            lines.append(f"  {role:<22}{seconds * 1e3:>9.2f}{work}")
+            lines.append(f"  {role:<22}{seconds * 1e3:>9.2f}{each['workgroups']:>12}{work}")
     return lines
