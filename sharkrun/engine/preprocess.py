@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from sharkrun.bundle.files import TEMPLATE, TOKENIZER, Bundle
 from sharkrun.errors import SharkrunError, require_known
 from sharkrun.requests import Sampling
+from sharkrun.system import host
 from sharkrun.text.blame import blaming
 from sharkrun.text.tokenizer import Tokenizer
 
@@ -30,6 +31,7 @@ class Preprocessor:
             self.manifest.vocab_size,
             self.manifest.stop_tokens,
         )
+        host.release_freed_memory()  # Parsing a tokenizer takes over ten times its file's size.
 
     def compile(self, sampling: Sampling) -> Constraint | None:
         """Compiles the grammar of a request for structured output."""

@@ -1,5 +1,6 @@
 """The memory and cores that this process may use, inside a container too."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -25,6 +26,12 @@ def free_memory(root: Path = Path("/")) -> int:
                 stats = dict(row.split() for row in _read(group / "memory.stat").splitlines())
                 free = min(free, int(limit) - int(usage) + int(stats.get(droppable, 0)))
     return max(free, 0)
+
+
+def release_freed_memory() -> None:
+    """Has glibc give the system the memory that this process has freed. It otherwise keeps much."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(ctypes.c_size_t(0))
 
 
 def num_cores(root: Path = Path("/")) -> int:
