@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +14,10 @@ from sharkrun.export.compiler.targets import Target
 from sharkrun.export.kernels.dsl.dispatch import TensorType
 from sharkrun.export.kernels.generate import generate
 from sharkrun.export.weights.packing import Matrix
+from sharkrun.runtime.devices.device import Device
 from sharkrun.runtime.devices.scratch import scratch_bytes
-from sharkrun.system import host
+from sharkrun.system import host, numa
+from tests.support import tiny_bundle
 
 # Prints each worker's CPUs, once the workers have started and so named themselves.
 AFFINITIES = """
@@ -28,6 +31,22 @@ while len(workers) < int(sys.argv[1]):
     workers = [task for task in tasks if (task / "comm").read_text().startswith("iree-worker")]
 for task in workers:
     print(*os.sched_getaffinity(int(task.name)))
+"""
+
+# Prints the memory policy of the main thread, and then each worker's. Linux ignores absent nodes.
+POLICIES = """
+import pathlib, sys
+from sharkrun import Engine, Sampling
+from sharkrun.system import numa
+numa.allowed_nodes = lambda: {0, 1}
+if sys.argv[2] == "bound":
+    assert numa._set_policy(2, {0})
+with Engine.load(sys.argv[1], threads=2) as engine:
+    engine.generate([[1]], Sampling(max_tokens=2))
+    tasks = pathlib.Path("/proc/self/task").iterdir()
+    workers = [task for task in tasks if (task / "comm").read_text().startswith("iree-worker")]
+    for task in (pathlib.Path("/proc/self"), *workers):
+        print((task / "numa_maps").read_text().split()[1].partition(":")[0])
 """
 
 
@@ -52,6 +71,37 @@ def test_threads_are_pinned_only_if_they_take_every_core():
     assert len(set(pinned)) == len(pinned) == cores
     assert all(each < os.sched_getaffinity(0) for each in pinned)
     assert affinities(1) == [os.sched_getaffinity(0)]
+
+
+def test_only_the_nodes_of_allowed_cores_count(tmp_path, monkeypatch):
+    for cpu in range(8):
+        (tmp_path / f"sys/devices/system/cpu/cpu{cpu}/node{cpu // 2 * 4}").mkdir(parents=True)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {0, 1, 7})
+    assert numa.allowed_nodes(tmp_path) == {0, 12}
+
+
+@pytest.mark.skipif(
+    not (Path("/proc/self/numa_maps").exists() and numa._has_default_policy()),
+    reason="needs Linux's memory policies",
+)
+def test_workers_interleave_their_memory_unless_the_user_has_set_a_policy():
+    def policies(policy):
+        command = [sys.executable, "-c", POLICIES, tiny_bundle(), policy]
+        return subprocess.check_output(command, text=True, timeout=60).split()
+
+    assert policies("none") == ["default", "interleave", "interleave"]
+    assert policies("bound") == ["bind"] * 3
+
+
+@pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduling policies")
+def test_a_thread_that_waits_for_the_workers_does_not_preempt_them(monkeypatch):
+    policies = []
+    semaphore = SimpleNamespace(wait=lambda number: policies.append(os.sched_getscheduler(0)))
+    device = Device("local-task", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Device, "semaphore", semaphore)
+        device.wait(0)
+    assert (*policies, os.sched_getscheduler(0)) == (os.SCHED_BATCH, os.SCHED_OTHER)
 
 
 def scratch_used(target, op, kinds):

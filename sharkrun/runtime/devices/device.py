@@ -15,6 +15,7 @@ from sharkrun.errors import SharkrunError
 from sharkrun.runtime.devices import cuda, drivers, faults, llvmpipe
 from sharkrun.system import host
 from sharkrun.system.iree_errors import IREE_ERRORS, reason
+from sharkrun.system.threads import not_preempting
 
 MAX_THREADS = 256  # IREE's limit.
 CPU_DRIVERS = ("local-task", "local-sync")
@@ -121,7 +122,10 @@ class Device:
 
     def wait(self, number: int) -> None:
         """Returns when that submission has ended."""
-        self.semaphore.wait(number)
+        # IREE's waiter spins until the worker that woke it has finished signalling. If it takes
+        # that worker's core, it spins for a whole time slice.
+        with not_preempting() if self.is_cpu else nullcontext():
+            self.semaphore.wait(number)
 
     def fault(self) -> str | None:
         """Asks the vendor's driver why a GPU has failed. IREE reports only ABORTED."""

@@ -9,7 +9,7 @@ from sharkrun.runtime.devices.device import CPU_DRIVERS, Device, default_threads
 from sharkrun.runtime.devices.gpu_memory import MemoryBudget
 from sharkrun.runtime.devices.scratch import scratch_bytes
 from sharkrun.runtime.options import EngineOptions
-from sharkrun.system import cpu, host
+from sharkrun.system import cpu, host, numa
 
 
 class Placement(NamedTuple):
@@ -38,7 +38,8 @@ def _place_on_cpu(
     threads = max((options.threads or default_threads()) // len(names), 1)
     scratch = scratch_bytes(bundle.manifest)
     uris = [CPU_DRIVERS[0] if name in ("", "cpu") else name for name in names]
-    devices = [Device(uri, threads, scratch) for uri in uris]
+    with numa.interleaving(numa.allowed_nodes()):
+        devices = [Device(uri, threads, scratch) for uri in uris]
     return Placement(devices, [MemoryBudget(host_free)], cpu.description())
 
 
