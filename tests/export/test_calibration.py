@@ -10,7 +10,8 @@ from safetensors.torch import load_file
 from sharkrun import SharkrunError
 from sharkrun.bundle.files import WEIGHTS, sibling
 from sharkrun.export.assemble import assemble
-from sharkrun.export.calibration import samples
+from sharkrun.export.calibration import forward, samples
+from sharkrun.export.calibration.correction import corrected
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.config import Config
 from sharkrun.export.known_answer import run_eagerly
@@ -58,6 +59,24 @@ def test_inputs_that_say_nothing_leave_the_weights_close(value):
     assert (rounded - weight).std() < 0.1
 
 
+@pytest.mark.parametrize("num_tokens", [40, 400])
+def test_a_correction_halves_an_earlier_error_on_other_inputs(num_tokens):
+    torch.manual_seed(0)
+    inputs = torch.randn(num_tokens + 200, 8) @ torch.randn(8, 64)
+    weight = torch.randn(30, 64)
+    targets = inputs @ (weight + torch.randn(30, 64) / 10).T
+    changed = corrected(weight, inputs[200:], targets[200:])
+    after, before = ((inputs[:200] @ w.T - targets[:200]).std() for w in (changed, weight))
+    assert after < before / 2
+
+
+@pytest.mark.parametrize("value", [0, 3e38, torch.inf, torch.nan])
+def test_inputs_that_say_nothing_correct_nothing(value):
+    weight = torch.ones(8, 64)
+    changed = corrected(weight, torch.full((3, 64), float(value)), torch.ones(3, 8))
+    assert torch.equal(changed, weight)
+
+
 def written(folder, source, target=CPU):
     """Writes a bundle's weights, and returns its manifest and the model with those weights."""
     folder.mkdir()
@@ -100,6 +119,16 @@ def test_a_calibrated_model_is_closer_to_the_original(tmp_path, family, target):
     assert rebuilt.files[WEIGHTS] == manifest.files[WEIGHTS]
     with pytest.raises(SharkrunError, match="this export does none"):
         from_bundle(vmfb, ExportOptions(calibration="text.txt"))
+
+
+def test_corrections_bring_a_model_closer_still(tmp_path, monkeypatch):
+    path = str(write_gguf(tmp_path / "model.gguf", correlated_state(tmp_path, "llama"), "llama"))
+    _, exact = written(tmp_path / "f32", from_checkpoint(path, ExportOptions(weights="f32")))
+    source = from_checkpoint(path, ExportOptions(weights="q4"))
+    _, with_them = written(tmp_path / "with", source)
+    monkeypatch.setattr(forward, "corrected", lambda weight, *_: weight)
+    _, without = written(tmp_path / "without", source)
+    assert divergence(with_them, exact) < 0.95 * divergence(without, exact)  # It has two layers.
 
 
 def correlated_state(folder, family):

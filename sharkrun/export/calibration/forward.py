@@ -1,17 +1,24 @@
 """Runs a model once, in torch, and rounds each of its matrices as the pass reaches it.
 
-So a matrix is rounded for the inputs that the rounded layers before it give. Memory holds one
-matrix as floats, and one layer's activations, keys and values.
+The batch holds the text twice. Its first half goes through the float matrices, and its second half
+through the rounded ones. So a matrix is rounded for the inputs that the rounded layers before it
+give. One that adds to the residual stream is first corrected for their errors (`correction`).
+Experts' rows are not in halves, so both copies go through their rounded matrices.
+
+Memory holds one matrix as floats, and one layer's activations, keys and values.
 """
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import linear
 
 from sharkrun.export import ops
+from sharkrun.export.calibration.correction import corrected
 from sharkrun.export.calibration.samples import MAX_TOKENS
 from sharkrun.export.config import Config
 from sharkrun.export.known_answer import run_eagerly
@@ -22,7 +29,10 @@ from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.ops.base import tracer
 from sharkrun.export.ops.norm import rms_norm
 from sharkrun.export.weights.gptq import GuidedRounding
+from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.quantise import Quantised, Quantiser
+
+_RoundMatrix = Callable[[Tensor | Quantised], Tensor | Quantised]
 
 
 def is_calibrated(source: WeightSource) -> bool:
@@ -53,25 +63,23 @@ def calibrate(
             pending[id(first_shard)] = name, source
     count = len(pending)
 
-    def round_matrix(op: ops.Project, x: Tensor, norm: Tensor | None, shards: list[Tensor]) -> None:
+    def fill_in(shards: Sequence[Tensor], round_matrix: _RoundMatrix) -> None:
         name, source = pending.pop(id(shards[0]))
-        assert isinstance(op.matrix.format, Quantiser)
-        inputs = x if norm is None else rms_norm(x, norm, op.norm_epsilon)
-        rounding = GuidedRounding(op.matrix.format, inputs)
-
-        def convert(weight: Tensor | Quantised) -> Tensor:
-            return source.convert(rounding(weight) if isinstance(weight, Tensor) else weight)
-
-        packed = make_weight(name, replace(source, convert=convert))
+        rounded = replace(source, convert=lambda weight: source.convert(round_matrix(weight)))
+        packed = make_weight(name, rounded)
         for shard, tiles in zip(shards, packed.split([*map(len, shards)]), strict=True):
             shard.copy_(tiles)
         report(1 - len(pending) / count)
 
     def run(op: ops.Op, arguments: Sequence[Any]) -> Any:
         if isinstance(op, ops.Project):
-            x, norm, _bias, _added, _residual, _groups, *shards = arguments
+            x, norm, bias, added, residual, groups, *shards = arguments
             if id(shards[0]) in pending:
-                round_matrix(op, x, norm, shards)
+                inputs = x if norm is None else rms_norm(x, norm, op.norm_epsilon)
+                if groups is None:
+                    y = _multiply_halves(op.matrix, inputs, residual, partial(fill_in, shards))
+                    return op.epilogue(y, bias, added, residual)
+                fill_in(shards, _rounding_for(op.matrix, inputs))
             if op.role == "head":  # Nothing reads the logits.
                 return torch.empty(0)
         if isinstance(op, ops.CacheOp):
@@ -80,10 +88,38 @@ def calibrate(
 
     token = tracer.set(run)
     try:
-        run_eagerly(model, [each[: model.settings.max_context] for each in sequences])
+        run_eagerly(model, [each[: model.settings.max_context] for each in sequences] * 2)
     finally:
         tracer.reset(token)
     assert not pending, "the pass did not reach every matrix"
+
+
+def _rounding_for(matrix: Matrix, inputs: Tensor) -> _RoundMatrix:
+    """Gives a function that rounds float weights for these inputs. It keeps codes as they are."""
+    assert isinstance(matrix.format, Quantiser)
+    rounding = GuidedRounding(matrix.format, inputs)
+    return lambda weight: rounding(weight) if isinstance(weight, Tensor) else weight
+
+
+def _multiply_halves(
+    matrix: Matrix, inputs: Tensor, residual: Tensor | None, fill_in: Callable[[_RoundMatrix], None]
+) -> Tensor:
+    """Has a matrix rounded, and multiplies half the rows by it as it was, and half as it is."""
+    exact_inputs, own_inputs = inputs.chunk(2)
+    products = []
+
+    def round_matrix(weight: Tensor | Quantised) -> Tensor | Quantised:
+        floats = weight.float()[:, : matrix.inputs]
+        exact = linear(exact_inputs, floats)
+        if residual is not None and isinstance(weight, Tensor):
+            exact_residual, own_residual = residual.chunk(2)
+            weight = corrected(floats, own_inputs, exact + (exact_residual - own_residual))
+        rounded = _rounding_for(matrix, own_inputs)(weight)
+        products.extend([exact, linear(own_inputs, rounded.float()[:, : matrix.inputs])])
+        return rounded
+
+    fill_in(round_matrix)
+    return torch.cat(products)
 
 
 def _model_over(

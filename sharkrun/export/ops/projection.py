@@ -50,6 +50,12 @@ class Project(Op):
         experts, offsets = ([0], [0]) if groups is None else groups.T.tolist()
         runs = zip(experts, x.tensor_split(offsets[1:]), strict=True)
         y = torch.cat([self.matrix.multiply(rows, matrices[n]) for n, rows in runs if len(rows)])
+        return self.epilogue(y, bias, added, residual)
+
+    def epilogue(
+        self, y: Tensor, bias: Tensor | None, added: Tensor | None, residual: Tensor | None
+    ) -> Tensor:
+        """Computes everything that follows the matmul."""
         if bias is not None:
             y = y + bias
         if added is not None:
