@@ -87,9 +87,13 @@ def calibrate(
         return op.eager(*arguments)
 
     token = tracer.set(run)
+    precision = torch.get_float32_matmul_precision()
+    # A CPU with bf16 then multiplies in it, twice as fast. That error is small beside 4 bits'.
+    torch.set_float32_matmul_precision("medium")
     try:
         run_eagerly(model, [each[: model.settings.max_context] for each in sequences] * 2)
     finally:
+        torch.set_float32_matmul_precision(precision)
         tracer.reset(token)
     assert not pending, "the pass did not reach every matrix"
 
