@@ -172,13 +172,25 @@ class WordDots(Dots):
                 for tile, pair in enumerate(weights):
                     sums = self._sums[row, tile]
                     if self._isa.pair_dot:
-                        sums.set(sums + self._apply(self._isa.pair_dot, I32, pair, x))
+                        sums.set(
+                            self._in_order(sums + self._apply(self._isa.pair_dot, I32, pair, x))
+                        )
                     else:
                         sums.set(sums + pair.to(I32) * x.to(I32))
 
     def total(self, row: int, tile: int) -> Value:
         sums = self._sums[row, tile]
         return sums if self._isa.pair_dot else _add_neighbours(sums) + self._initials[row]
+
+    def _in_order(self, sums: Value) -> Value:
+        """Passes sums through empty x86 assembly, so that LLVM cannot regroup their additions.
+
+        It would add several products to each other first, and run out of registers.
+        """
+        registers = sums.split(self._isa.lanes)
+        kind = registers[0].type
+        calls = (f'llvm.inline_asm "", "=v,0" {each} : ({kind}) -> {kind}' for each in registers)
+        return concatenate([self._kernel.emit(kind, call) for call in calls])
 
 
 def dots_for(isa: InstructionSet, format: QuantisedFormat, num_rows: int = 1) -> type[Dots]:
