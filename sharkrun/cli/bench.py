@@ -106,7 +106,7 @@ def _profile(bundle: Bundle, job: Job, threads: int | None) -> dict[str, Any]:
         work = work_by_role.get(role, Work(0, 0))
         kernels[role] = {
             "seconds": sum(each.seconds for each in dispatches),
-            "workgroups": max(each.workgroups for each in dispatches),
+            "workgroups": sorted({each.workgroups for each in dispatches}),
             "bytes": work.bytes,
             "operations": 2 * work.products,
         }
@@ -144,5 +144,6 @@ def _lines(results: dict[str, Any]) -> list[str]:
             count = each["operations"]
             shares = f"{size / seconds / bandwidth:>9.0%}{count / seconds / rate:>9.0%}"
             work = f"{size / 1e6:>9.1f}{count / 1e9:>9.3f}{shares}" if size else ""
-            lines.append(f"  {role:<22}{seconds * 1e3:>9.2f}{each['workgroups']:>12}{work}")
+            workgroups = ", ".join(map(str, each["workgroups"]))
+            lines.append(f"  {role:<22}{seconds * 1e3:>9.2f}{workgroups:>12}{work}")
     return lines

@@ -273,7 +273,7 @@ def test_bench_reports_the_jobs_that_fit_with_their_limits_and_kernels():
     assert one["kernels"].keys() >= {"qkv", "attention", "out", "gate_up", "down", "selection"}
     assert many["kernels"]["head"]["operations"] == 16 * 2 * 301 * 72
     assert one["kernels"]["down"]["operations"] == 2 * 2 * 100 * 72
-    assert many["kernels"]["selection"]["workgroups"] == 16
+    assert many["kernels"]["selection"]["workgroups"] == [16]
 
     done = sharkrun("bench", "--vmfb", tiny_bundle(), "--rounds=1", "--profile", "--threads=8")
     assert "GB/s" in done.stdout and "Outside the VMFB" in done.stdout

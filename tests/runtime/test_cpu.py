@@ -37,8 +37,9 @@ for task in workers:
 POLICIES = """
 import pathlib, sys
 from sharkrun import Engine, Sampling
-from sharkrun.system import numa
+from sharkrun.system import host, numa
 numa.allowed_nodes = lambda: {0, 1}
+host.num_allowed_cores = lambda *_: 4 if sys.argv[2] == "roomy" else 3
 if sys.argv[2] == "bound":
     assert numa._set_policy(2, {0})
 with Engine.load(sys.argv[1], threads=2) as engine:
@@ -91,6 +92,7 @@ def test_workers_interleave_their_memory_unless_the_user_has_set_a_policy():
 
     assert policies("none") == ["default", "interleave", "interleave"]
     assert policies("bound") == ["bind"] * 3
+    assert policies("roomy") == ["default"] * 3  # The threads fit on one node.
 
 
 @pytest.mark.skipif(not hasattr(os, "SCHED_BATCH"), reason="needs Linux's scheduling policies")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 _MIN_RIDGE = 0.3  # As a share of the mean diagonal of X.T @ X. With less, the fit follows noise.
-_RIDGE_PER_INPUT = 0.6  # Times the inputs for each token, where that is more.
+_RIDGE_PER_INPUT = 0.6  # The share is also at least this, times width / num_tokens.
 
 
 def corrected(weight: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:

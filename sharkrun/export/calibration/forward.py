@@ -2,10 +2,10 @@
 
 The batch holds the text twice. Its first half goes through the float matrices, and its second half
 through the rounded ones. So a matrix is rounded for the inputs that the rounded layers before it
-give. One that adds to the residual stream is first corrected for their errors (`correction`).
+give. One whose op adds the residual is first corrected for their errors (`correction`).
 Experts' rows are not in halves, so both copies go through their rounded matrices.
 
-Memory holds one matrix as floats, and one layer's activations, keys and values.
+Memory holds a few float copies of one matrix, and one layer's activations, keys and values.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -76,7 +76,7 @@ def calibrate(
             x, norm, bias, added, residual, groups, *shards = arguments
             if id(shards[0]) in pending:
                 inputs = x if norm is None else rms_norm(x, norm, op.norm_epsilon)
-                if groups is None:
+                if groups is None and op.role != "head":
                     y = _multiply_halves(op.matrix, inputs, residual, partial(fill_in, shards))
                     return op.epilogue(y, bias, added, residual)
                 fill_in(shards, _rounding_for(op.matrix, inputs))
@@ -108,18 +108,18 @@ def _rounding_for(matrix: Matrix, inputs: Tensor) -> _RoundMatrix:
 def _multiply_halves(
     matrix: Matrix, inputs: Tensor, residual: Tensor | None, fill_in: Callable[[_RoundMatrix], None]
 ) -> Tensor:
-    """Has a matrix rounded, and multiplies half the rows by it as it was, and half as it is."""
-    exact_inputs, own_inputs = inputs.chunk(2)
+    """Fills a matrix in. Multiplies one half by its float weights, and one by the rounded ones."""
+    float_inputs, rounded_inputs = inputs.chunk(2)
     products = []
 
     def round_matrix(weight: Tensor | Quantised) -> Tensor | Quantised:
         floats = weight.float()[:, : matrix.inputs]
-        exact = linear(exact_inputs, floats)
+        exact = linear(float_inputs, floats)
         if residual is not None and isinstance(weight, Tensor):
-            exact_residual, own_residual = residual.chunk(2)
-            weight = corrected(floats, own_inputs, exact + (exact_residual - own_residual))
-        rounded = _rounding_for(matrix, own_inputs)(weight)
-        products.extend([exact, linear(own_inputs, rounded.float()[:, : matrix.inputs])])
+            float_residual, rounded_residual = residual.chunk(2)
+            weight = corrected(floats, rounded_inputs, exact + (float_residual - rounded_residual))
+        rounded = _rounding_for(matrix, rounded_inputs)(weight)
+        products.extend([exact, linear(rounded_inputs, rounded.float()[:, : matrix.inputs])])
         return rounded
 
     fill_in(round_matrix)

@@ -38,7 +38,9 @@ def _place_on_cpu(
     threads = max((options.threads or default_threads()) // len(names), 1)
     scratch = scratch_bytes(bundle.manifest)
     uris = [CPU_DRIVERS[0] if name in ("", "cpu") else name for name in names]
-    with numa.interleaving(numa.allowed_nodes()):
+    nodes = numa.allowed_nodes()
+    fits_one_node = threads * len(names) * len(nodes) <= (host.num_allowed_cores() or 0)
+    with numa.interleaving(() if fits_one_node else nodes):
         devices = [Device(uri, threads, scratch) for uri in uris]
     return Placement(devices, [MemoryBudget(host_free)], cpu.description())
 

@@ -23,7 +23,7 @@ from sharkrun.export.ops import RotateAndStore
 
 # Neighbouring tokens' keys share cache lines, so one thread should write them.
 _PREFILL_TOKENS = 16
-_DECODE_TOKENS = 2  # Each is on a page of its own.
+_DECODE_TOKENS = 2  # These are on different pages, so more threads can share them.
 
 
 def rotate_and_store(
@@ -39,12 +39,12 @@ def rotate_and_store(
     kernel = workgroup.kernel
     head_dim = op.paging.head_dim
     num_kv_heads = op.paging.num_kv_heads
-    num_tokens = _DECODE_TOKENS if op.one_token_rows else _PREFILL_TOKENS
-    (index,) = workgroup.grid(ceil_div(qkv.size(0), num_tokens))
+    run_length = _DECODE_TOKENS if op.one_token_rows else _PREFILL_TOKENS
+    (index,) = workgroup.grid(ceil_div(qkv.size(0), run_length))
     source = qkv.shaped(token=None, head=qkv.fixed(1) // head_dim, dim=head_dim)
     output = out.shaped(token=None, head=op.num_heads, dim=head_dim)
-    start = index * num_tokens
-    with kernel.loop(start, (start + num_tokens).min(qkv.size(0))) as token:
+    start = index * run_length
+    with kernel.loop(start, (start + run_length).min(qkv.size(0))) as token:
         sequence = locate(workgroup, op, token, cache, rows, layer)
         parts = segments(head_dim, angles)
         heads = source.at(token)
