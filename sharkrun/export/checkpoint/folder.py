@@ -1,7 +1,7 @@
 """Reads a checkpoint as transformers saves one."""
 
 from collections.abc import Callable, Collection, Mapping, Set
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -10,11 +10,14 @@ from sharkrun.errors import SharkrunError, require
 from sharkrun.export.checkpoint import old_tokenizers
 from sharkrun.export.checkpoint.added_tokens import named_tokens, token_settings, with_added_tokens
 from sharkrun.export.checkpoint.defaults import one_template
+from sharkrun.export.checkpoint.entries import FLOAT_KINDS, Entry, Stored
 from sharkrun.export.checkpoint.files import Files
 from sharkrun.export.checkpoint.generation_config import GenerationConfig
 from sharkrun.export.checkpoint.precision import is_large_matrix, lossless_kind, require_finite
 from sharkrun.export.checkpoint.shards import find_weights
+from sharkrun.export.checkpoint.stacked_experts import INTERLEAVED_TYPES, split_gates, unstack
 from sharkrun.export.weights.formats import WeightFormat
+from sharkrun.export.weights.quantise import Quantised
 from sharkrun.system.files import read_object, read_text
 
 _DOWNLOAD_FIRST = [
@@ -31,7 +34,6 @@ _TEMPLATES = [  # A later file overrules an earlier one.
     ("default", "additional_chat_templates/default.jinja"),
     ("tool_use", "additional_chat_templates/tool_use.jinja"),
 ]
-_KINDS = ("f32", "f16", "bf16")
 _MAX_TOKENIZER_BYTES = 256 << 20
 
 
@@ -51,17 +53,30 @@ class Folder:
             raise SharkrunError(f"{model} has GGUF files: name one, such as {model}/{found[0]}")
         self.config = read_object(self._files.path("config.json"))
         check_config(self.config)
-        self._format, self._headers = find_weights(self._files)
+        file_format, headers = find_weights(self._files)
+
+        def read(name: str, index: int | None = None) -> torch.Tensor:
+            return file_format.read(headers[name].path, name, index)
+
+        self._stored = {
+            name: Stored(name, header.shape, header.kind, partial(read, name))
+            for name, header in headers.items()
+        }
+        entries = {
+            name: Entry(each.shape, each.kind, each.read)
+            for name, each in unstack(self._stored, read).items()
+        }
+        self._entries = split_gates(entries, self.config.get("model_type") in INTERLEAVED_TYPES)
 
     @property
     def names(self) -> Collection[str]:
-        return self._headers.keys()
+        return self._entries.keys()
 
     def native_kind(self) -> str:
         return lossless_kind(
-            header.kind
-            for name, header in self._headers.items()
-            if header.kind in _KINDS and is_large_matrix(name, header.shape)
+            entry.kind
+            for name, entry in self._entries.items()
+            if entry.kind in FLOAT_KINDS and is_large_matrix(name, entry.shape)
         )
 
     def own_format(self, name: str) -> None:
@@ -75,17 +90,26 @@ class Folder:
         return self._tokenizer.notes + self._generation_config.notes(context)
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self._headers:
-            raise SharkrunError(f"the checkpoint has no tensor {name}")
-        stored = self._headers[name].shape
-        kind = self._headers[name].kind
-        if kind not in _KINDS:
+        entry = self._entry(name)
+        stored = entry.shape
+        kind = entry.kind
+        if kind not in FLOAT_KINDS:
             raise SharkrunError(f"{name} is stored as {kind}: use an f32, f16 or bf16 checkpoint")
         if stored != shape:
             raise SharkrunError(f"{name} has shape {stored}, but config.json implies {shape}")
 
-    def tensor(self, name: str) -> torch.Tensor:
-        return require_finite(name, self._format.read(self._headers[name].path, name))
+    def tensor(self, name: str) -> torch.Tensor | Quantised:
+        tensor = self._entry(name).read()
+        return require_finite(name, tensor) if isinstance(tensor, torch.Tensor) else tensor
+
+    def _entry(self, name: str) -> Entry:
+        """Finds one of `names`, or a stack of experts, which is not listed there."""
+        if name in self._entries:
+            return self._entries[name]
+        if name not in self._stored:
+            raise SharkrunError(f"the checkpoint has no tensor {name}")
+        stored = self._stored[name]
+        return Entry(stored.shape, stored.kind, stored.read)
 
     def tokenizer(self) -> str | None:
         return self._tokenizer.definition

@@ -1,5 +1,6 @@
 """Reads a folder's weight files: safetensors, or PyTorch's pickles as plain data."""
 
+import json
 import pickle
 import re
 import warnings
@@ -13,9 +14,22 @@ from safetensors import SafetensorError, safe_open
 
 from sharkrun.errors import SharkrunError, require
 from sharkrun.export.checkpoint.files import Files
+from sharkrun.system.files import open_binary
 
 _DAMAGED = "truncated, damaged, or a Git LFS pointer"
-_KINDS = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+_DTYPES = {  # By safetensors' names, in lower case.
+    "f32": torch.float32,
+    "f16": torch.float16,
+    "bf16": torch.bfloat16,
+    "f8_e4m3": torch.float8_e4m3fn,
+    "f8_e8m0": torch.float8_e8m0fnu,
+    "bool": torch.bool,
+    "u8": torch.uint8,
+    "i8": torch.int8,
+    "i32": torch.int32,
+    "i64": torch.int64,
+}
+_KINDS = {dtype: kind for kind, dtype in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -34,7 +48,8 @@ class FileFormat(Protocol):
 
     def headers(self, path: Path) -> dict[str, Header]: ...
 
-    def read(self, path: Path, name: str) -> torch.Tensor: ...
+    def read(self, path: Path, name: str, index: int | None = None) -> torch.Tensor:
+        """Reads a tensor, or only the part at `index` on its first axis."""
 
 
 def find_weights(files: Files) -> tuple[FileFormat, dict[str, Header]]:
@@ -71,27 +86,41 @@ def _sharded_headers(files: Files, file_format: FileFormat, weight_map: Any) -> 
 
 
 class Safetensors:
-    """The `FileFormat` of model.safetensors."""
+    """The `FileFormat` of model.safetensors.
+
+    The library validates a file, and the bytes are read here. It would either read a whole stack
+    of experts to give one of them, or map the file, which keeps all that was read resident.
+    """
 
     name = "model.safetensors"
 
+    def __init__(self) -> None:
+        self._tables: dict[Path, tuple[int, dict[str, Any]]] = {}  # With where their data starts.
+
     def headers(self, path: Path) -> dict[str, Header]:
-        with self._open(path) as file:
-            views = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (no dict)
-            return {
-                name: Header(path, tuple(view.get_shape()), view.get_dtype().lower())
-                for name, view in views.items()
-            }
-
-    def read(self, path: Path, name: str) -> torch.Tensor:
-        with self._open(path) as file:
-            return file.get_tensor(name)
-
-    def _open(self, path: Path) -> Any:
-        try:  # Linux may refuse torch's writable mapping of a file that is larger than memory.
-            return safe_open(path, "pt", backend="pread")
+        try:
+            with safe_open(path, "pt", backend="pread") as valid, path.open("rb") as file:
+                names = valid.keys()
+                table = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+                self._tables[path] = file.tell(), table
         except (SafetensorError, OSError) as error:
             raise SharkrunError(f"{path} is {_DAMAGED} ({error}): download it again") from error
+        return {
+            name: Header(path, tuple(table[name]["shape"]), table[name]["dtype"].lower())
+            for name in names
+        }
+
+    def read(self, path: Path, name: str, index: int | None = None) -> torch.Tensor:
+        data_start, table = self._tables[path]
+        kind = table[name]["dtype"].lower()
+        require(kind in _DTYPES, f"the type of {name}", kind, f"one of {', '.join(_DTYPES)}")
+        shape = table[name]["shape"]
+        tensor = torch.empty(shape if index is None else shape[1:], dtype=_DTYPES[kind])
+        with open_binary(path) as file:
+            file.seek(data_start + table[name]["data_offsets"][0] + (index or 0) * tensor.nbytes)
+            if file.readinto(tensor.view(-1).view(torch.uint8).numpy().data) != tensor.nbytes:
+                raise SharkrunError(f"{path} is {_DAMAGED}: download it again")
+        return tensor
 
 
 class Pickles:
@@ -108,8 +137,10 @@ class Pickles:
             for name, tensor in self._tensors(path).items()
         }
 
-    def read(self, path: Path, name: str) -> torch.Tensor:
-        return self._tensors(path)[name].detach().clone(memory_format=torch.contiguous_format)
+    def read(self, path: Path, name: str, index: int | None = None) -> torch.Tensor:
+        whole = self._tensors(path)[name].detach()
+        part = whole if index is None else whole[index]
+        return part.clone(memory_format=torch.contiguous_format)
 
     def _tensors(self, path: Path) -> dict[str, torch.Tensor]:
         if path in self._unmapped:

@@ -54,7 +54,12 @@ class WeightSource:
             tensors = [piece for tensor, cut in pairs for piece in _slices(tensor, cut)]
         if self.matrix:
             return self.convert(self.matrix.stack(tensors))
-        return self.convert(torch.cat([tensor.float() for tensor in tensors]))
+        return self.convert(_join_floats(tensors))
+
+
+def _join_floats(tensors: list[Tensor | Quantised]) -> Tensor:
+    floats = [tensor.float() for tensor in tensors]
+    return floats[0] if len(floats) == 1 else torch.cat(floats)  # `cat` refuses a scalar.
 
 
 def _slices(tensor: Tensor | Quantised, cut: Cut) -> list[Tensor | Quantised]:
