@@ -61,7 +61,7 @@ class Loaded:
         self.model = Model(self.module, shape.vocab, PAGE_SIZE)
         self.per_row = shape.depth // PAGE_SIZE + 1
         num_pages = max(max(shape.batches) * self.per_row, shape.prompt // PAGE_SIZE)
-        page_elements = self.eager.devices[0].cache_buffers[0].page_elements
+        page_elements = self.eager.devices[0].cache_buffers[0].layout.page_elements
         noise = torch.randn(num_pages, page_elements).half().numpy()
         self.cache = [device.upload(noise, "f16") for _ in range(shape.layers)]
         self.history = device.allocate((num_pages, PAGE_SIZE), "i32")

@@ -6,18 +6,18 @@ import hashlib
 import json
 import types
 import typing
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from sharkrun.bundle.signature import CACHE_ELEMENTS
 from sharkrun.errors import SharkrunError, require
-from sharkrun.scheduling.cache_specs import CacheSpec
+from sharkrun.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec
 from sharkrun.system.files import read_object
 
 FORMAT = "sharkrun-bundle"
-VERSION = 3
-_READABLE_VERSIONS = (1, 2, VERSION)
+VERSION = 4
+_READABLE_VERSIONS = (1, 2, 3, VERSION)
 # What a manifest of an older version is read as having.
 _ADDED_IN_VERSION_2 = {"adaptable": {}, "adapter_kind": "f16", "notes": [], "shares": []}
 _ADDED_IN_VERSION_3: dict[str, Any] = {
@@ -38,21 +38,26 @@ class FileRecord:
 
 @dataclass(frozen=True)
 class CacheBuffer:
-    """A buffer of the KV cache, of shape [pages, page_elements], for some layers on one device."""
+    """A buffer of the cache, of shape [pages, page_elements], for some layers on one device.
+
+    Each pool numbers its own pages. A page of the state pool is a slot, which holds a state.
+    """
 
     first_layer: int
     num_layers: int
     device: int
     page_elements: int
+    pool: str = FULL  # Or WINDOW or STATE. Before version 4, window layers are in the full pool.
 
 
 @dataclass(frozen=True)
 class PagedBuffer:
-    """Any buffer with a row for each page: one of the KV cache's, or the history of tokens."""
+    """Any buffer with a row for each page: one of the cache's, or the history of tokens."""
 
     device: int
     page_elements: int
     element: str
+    pool: str = FULL
 
 
 @dataclass(frozen=True)
@@ -139,6 +144,7 @@ class Manifest:
     tables: list[VocabularyTable]  # The embedding, then the head.
     norms: dict[str, int]  # The size of each of the norms' tensors.
     layer_formats: dict[str, str]  # Those that linear layers have in place of `weights`.
+    scratch_bytes: int = 0  # The most that a kernel takes in one workgroup. 0 before version 4.
 
     @property
     def num_devices(self) -> int:
@@ -150,10 +156,23 @@ class Manifest:
         return self.signature_version > 1
 
     @property
+    def window(self) -> int:
+        """The most positions that a token reads from the window pool, or 0 if there is none."""
+        if all(each.pool != WINDOW for each in self.cache):
+            return 0
+        return max(spec.window for spec in self.cache_specs if spec.kind == WINDOW)
+
+    @property
+    def has_state(self) -> bool:
+        return any(each.pool == STATE for each in self.cache)
+
+    @property
     def paged_buffers(self) -> list[PagedBuffer]:
         """In the order that the entry points take them."""
-        element = CACHE_ELEMENTS[self.kv]
-        buffers = [PagedBuffer(each.device, each.page_elements, element) for each in self.cache]
+        buffers = []
+        for each in self.cache:
+            element = "f32" if each.pool == STATE else CACHE_ELEMENTS[self.kv]
+            buffers.append(PagedBuffer(each.device, each.page_elements, element, each.pool))
         return [*buffers, PagedBuffer(0, self.page_size, "i32")] if self.has_history else buffers
 
     def dumps(self) -> str:
@@ -197,8 +216,9 @@ def _convert(value: Any, annotation: Any, name: str) -> Any:
     require(type(value) is json_type, name, value, f"of type {json_type.__name__}")
     if isinstance(annotation, type) and is_dataclass(annotation):
         hints = typing.get_type_hints(annotation)
-        names = [field.name for field in fields(annotation)]
-        return annotation(*(_convert(value.get(each), hints[each], each) for each in names))
+        # A field with a default came with a later version.
+        names = [f.name for f in fields(annotation) if f.name in value or f.default is MISSING]
+        return annotation(**{each: _convert(value.get(each), hints[each], each) for each in names})
     if container is dict:
         return {key: _convert(each, arguments[1], name) for key, each in value.items()}
     if container is list:

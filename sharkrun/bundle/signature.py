@@ -12,8 +12,14 @@ f32 bits.
     penalties [P, Penalty]  for each pick
     history   [pages, slot] the token in each slot of the KV cache, which each step adds to
 
+A model with a window pool or a state pool takes one more table after `penalties`:
+
+    window_rows [R, 2 + W]  `rows`, with that pool's pages; those before the window may be any
+    states      [T, State]  where each token's recurrent state comes from and goes
+
 They return `picked` [P, Picked], the f32 logits [P, V], then the same cache buffers and history.
-Version 1 has neither `penalties` nor `history`, and its penalties come as edits.
+Version 2 has only the full pool. Version 1 also lacks `penalties` and `history`, and its penalties
+come as edits.
 No dimension may be zero. Kernels clamp every index that they read from these tensors.
 
 `prefill_adapted` and `decode_adapted` are the same, with three more arguments before the cache:
@@ -36,8 +42,8 @@ PROBE_ROUNDS rounds of products for each of f32 [N].
 
 from enum import IntEnum
 
-VERSION = 2
-RUNNABLE_VERSIONS = (1, VERSION)
+VERSION = 3
+RUNNABLE_VERSIONS = (1, 2, VERSION)
 ENTRY_POINTS = ("prefill", "decode")
 ADAPTED = "_adapted"
 BAND = 4  # Tokens with the same adapter that a LoRA kernel takes at once.
@@ -65,6 +71,18 @@ class Row(IntEnum):
     OFFSET = 0  # Of the row's first token in `tokens`, ascending.
     START = 1  # That token's position in its sequence.
     PAGES = 2
+
+
+class State(IntEnum):
+    """The columns of `states`, which has a row for each token.
+
+    A run is one sequence's tokens in the step. It is several of `rows` if those are split into
+    single tokens. It starts from its slot's state, or from zeros at position 0, and ends there.
+    """
+
+    SLOT = 0
+    LENGTH = 1  # Of the run, on its first token. 0 on the others.
+    SAVE = 2  # Another slot, which gets the state after this token, or -1.
 
 
 class Pick(IntEnum):

@@ -195,6 +195,7 @@ def _manifest(
         notes=source.notes,
         shares=_device_shares(model) if target.num_devices > 1 else [],
         cache_specs=model.cache_specs,
+        scratch_bytes=model.scratch_bytes,
         tables=_vocabulary_tables(source, model),
         layer_formats=source.layer_formats,
         norms=dict(model.devices[0].adapter_layout.norms),
@@ -214,10 +215,8 @@ def _vocabulary_tables(source: ModelSource, exported: ExportedModel) -> list[Voc
 
 def _cache_buffers(model: ExportedModel) -> Iterator[CacheBuffer]:
     for rank, device in enumerate(model.devices):
-        first_layer = 0
-        for buffer in device.cache_buffers:
-            yield CacheBuffer(first_layer, buffer.num_layers, rank, buffer.page_elements)
-            first_layer += buffer.num_layers
+        for layout, pool, first_layer in device.cache_buffers:
+            yield CacheBuffer(first_layer, layout.num_layers, rank, layout.page_elements, pool)
 
 
 def _device_shares(model: ExportedModel) -> list[DeviceShare]:

@@ -13,6 +13,7 @@ from sharkrun.bundle.signature import FEW_TOKENS, PICKED_WIDTH, Pick
 from sharkrun.errors import SharkrunError
 from sharkrun.export.dtypes import DTYPES
 from sharkrun.export.nn.exported import ExportedModel
+from sharkrun.scheduling.cache_specs import STATE
 
 _NUM_STEPS = 3
 _NUM_TOKENS = FEW_TOKENS + 1 + _NUM_STEPS  # The prompt takes `prefill`, and the rest `decode`.
@@ -42,14 +43,25 @@ def run_eagerly(model: ExportedModel, sequences: Sequence[Sequence[int]], skip: 
     table = [[at, 0, *range(row * width, (row + 1) * width)] for row, at in enumerate(offsets)]
     with next(model.buffers()).device, torch.no_grad():
         rows = torch.tensor(table, dtype=torch.int32)
+        pool_table = _states(sequences) if STATE in model.pools else rows
         contexts = []
         for device in model.devices:
-            cache = [
-                torch.empty(len(table) * width, buffer.page_elements, dtype=DTYPES[buffer.element])
-                for buffer in device.cache_buffers
-            ]
-            contexts.append(device.context(rows, cache, one_token_rows=False))
+            cache = []
+            for layout, pool, _ in device.cache_buffers:
+                count = len(sequences) if pool == STATE else len(sequences) * width
+                cache.append(torch.empty(count, layout.page_elements, dtype=DTYPES[layout.element]))
+            contexts.append(device.context(rows, cache, False, pool_table))
         previous = torch.zeros(1, PICKED_WIDTH, dtype=torch.int32)
         picks = torch.zeros(len(tokens) - skip, len(Pick), dtype=torch.int32)
         picks[:, Pick.SOURCE] = torch.arange(skip, len(tokens))
         return model(torch.tensor(tokens, dtype=torch.int32), previous, picks, contexts)
+
+
+def _states(sequences: Sequence[Sequence[int]]) -> Tensor:
+    """Gives the table `states`, with a slot for each sequence and nothing saved."""
+    table = [
+        [slot, 0 if position else len(sequence), -1]
+        for slot, sequence in enumerate(sequences)
+        for position in range(len(sequence))
+    ]
+    return torch.tensor(table, dtype=torch.int32)

@@ -12,7 +12,8 @@ from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.compiler.trace import trace
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.options import ExportOptions
-from sharkrun.export.source import from_bundle, from_checkpoint
+from sharkrun.export.rebuild import from_bundle
+from sharkrun.export.source import from_checkpoint
 from sharkrun.export.staging import staged
 from sharkrun.export.vector_math import initialise_vector_math
 

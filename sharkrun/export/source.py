@@ -1,4 +1,4 @@
-"""What an export starts from: a checkpoint, or an older bundle."""
+"""Opens a checkpoint, as what an export starts from."""
 
 import re
 import uuid
@@ -9,8 +9,7 @@ from typing import Any
 import tokenizers
 import torch
 
-from sharkrun.bundle.files import TEMPLATE, TOKENIZER, WEIGHTS, Bundle
-from sharkrun.bundle.manifest import Manifest
+from sharkrun.bundle.files import TEMPLATE, TOKENIZER
 from sharkrun.errors import SharkrunError
 from sharkrun.export.assemble import ModelSource, WeightLoader
 from sharkrun.export.calibration import samples
@@ -23,16 +22,15 @@ from sharkrun.export.models import build_model, describe
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.linear import Projection
 from sharkrun.export.nn.settings import ExportSettings
-from sharkrun.export.nn.weighted import WeightSource, numbered_names
+from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.table_digest import table_digest
-from sharkrun.export.weights.archive import mapped
 from sharkrun.export.weights.formats import chosen_format, common_format, format_for
 from sharkrun.export.weights.registry import NATIVE
 from sharkrun.text.tokenizer import Tokenizer
 
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".masked_bias")  # Older transformers saved these.
-_NOTHING_TO_CALIBRATE = (
+NOTHING_TO_CALIBRATE = (
     "--calibration guides rounding to 4 bits, and this export does none: "
     "give --weights q4 and a checkpoint of more bits"
 )
@@ -87,7 +85,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     if any(checkpoint.own_format(name) != stored_as[name] for name in stored_names):
         calibration = samples.sequences(options.calibration, tokenizer, model.head.vocab_size)
     elif options.calibration is not None:
-        raise SharkrunError(_NOTHING_TO_CALIBRATE)
+        raise SharkrunError(NOTHING_TO_CALIBRATE)
     if model.default_context < model.max_context:
         config.notes.append(
             f"The default context is {model.default_context} tokens. A larger --max-context, up "
@@ -194,72 +192,3 @@ def _refuse_unused_tensors(checkpoint: Checkpoint, sources: list[WeightSource]) 
                 f"the checkpoint has {name}, which a model of this config.json does not use: "
                 "check its model_type and settings"
             )
-
-
-def from_bundle(vmfb: str, options: ExportOptions) -> ModelSource:
-    """Opens a bundle to rebuild it. It needs every file but the VMFB, and changes no weight."""
-    bundle = Bundle(vmfb)
-    old = bundle.manifest
-    _refuse_changes_to_weights(vmfb, old, options)
-    bundle.verify(WEIGHTS)
-    tensors = mapped(bundle.weights())
-    old_options = ExportOptions(
-        target=old.target,
-        kv=old.kv,
-        page_size=old.page_size,
-        max_context=old.max_context,
-        tensor_parallel=old.num_devices,
-    )
-    options = options.over(old_options)
-    old_target = parse_target(old.target)
-    new_target = parse_target(str(options.target))
-
-    def find_weight(key: str, size: int, weight: WeightSource) -> WeightLoader:
-        matrix = weight.matrix
-        num_shards = 1
-        if matrix is not None:
-            num_shards = len(replace(matrix, max_bytes=old_target.max_buffer_bytes).shards)
-        shards = [tensors[name] for name in numbered_names(key, num_shards) if name in tensors]
-        if sum(shard.nbytes for shard in shards) != size:
-            raise SharkrunError(f"the weights of {vmfb} do not fit its manifest, at {key}")
-        if matrix is None:
-            return lambda: shards[0]
-        tiles = [shard.view(torch.int32).view(-1, matrix.tile_words) for shard in shards]
-        return lambda: matrix.reorder(torch.cat(tiles), old_target.order)
-
-    # The id identifies the weights file, whose rotary tables depend on the context.
-    is_same_file = (
-        new_target.order == old_target.order
-        and new_target.max_buffer_bytes == old_target.max_buffer_bytes
-        and options.max_context == old.max_context
-    )
-    return ModelSource(
-        name=old.source,
-        bundle_id=old.bundle_id if is_same_file else uuid.uuid4().hex,
-        config=old.config,
-        options=options,
-        weights=old.weights,
-        texts={suffix: bundle.read_text(suffix) for suffix in (TOKENIZER, TEMPLATE)},
-        stop_tokens=old.stop_tokens,
-        special_tokens=old.special_tokens,
-        sampling=old.sampling,
-        notes=old.notes,
-        layer_formats=old.layer_formats,
-        find_weight=find_weight,
-        table_digest={table.tensor: table.digest for table in old.tables}.get,
-    )
-
-
-def _refuse_changes_to_weights(vmfb: str, old: Manifest, options: ExportOptions) -> None:
-    if options.calibration is not None:
-        raise SharkrunError(_NOTHING_TO_CALIBRATE)
-    if options.weights not in (None, NATIVE, old.weights):
-        raise SharkrunError(
-            f"{vmfb} has {old.weights} weights, which a rebuild keeps: "
-            f"for {options.weights}, export {old.source} again"
-        )
-    if options.tensor_parallel not in (None, old.num_devices):
-        raise SharkrunError(
-            f"{vmfb} has --tensor-parallel {old.num_devices}, which a rebuild keeps: "
-            f"for {options.tensor_parallel}, export {old.source} again"
-        )

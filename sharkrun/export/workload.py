@@ -5,6 +5,7 @@ from sharkrun.export.nn.decoder import Mixer
 from sharkrun.export.nn.embedding import Embedding
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.linear import Projection
+from sharkrun.scheduling.cache_specs import STATE
 
 
 def workload(exported: ExportedModel) -> dict[str, Work]:
@@ -35,7 +36,8 @@ def workload(exported: ExportedModel) -> dict[str, Work]:
 def _attention_work(exported: ExportedModel) -> Work:
     settings = exported.settings
     buffers = [buffer for device in exported.devices for buffer in device.cache_buffers]
-    page_bytes = sum(buffer.page_elements * buffer.element_bytes for buffer in buffers)
+    layouts = [buffer.layout for buffer in buffers if buffer.pool != STATE]
+    page_bytes = sum(layout.page_elements * layout.element_bytes for layout in layouts)
     mixers = [module for module in exported.modules() if isinstance(module, Mixer)]
     products = sum(mixer.products_per_position for mixer in mixers)
     return Work(page_bytes // settings.page_size, products)

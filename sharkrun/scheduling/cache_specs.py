@@ -11,20 +11,25 @@ from sharkrun.errors import SharkrunError
 
 FULL = "full"  # Keys and values for every token.
 WINDOW = "window"  # The same, of which a token reads only the last `window`.
+SHARED = "shared"  # Nothing: it reads the keys and values of the layer `source`.
+STATE = "state"  # A recurrent state of `state_size` floats, whatever the sequence's length.
 
 
 @dataclass(frozen=True)
 class CacheSpec:
     kind: str
-    num_kv_heads: int
-    head_dim: int
+    num_kv_heads: int = 0
+    head_dim: int = 0
     window: int = 0
+    is_latent: bool = False  # One vector for each token is both its key and its value.
+    source: int = 0
+    state_size: int = 0
 
 
 def require_paged(specs: Iterable[CacheSpec]) -> None:
-    """Refuses a kind that pages cannot hold. A window layer keeps all its pages, as a full one."""
+    """Refuses a kind of cache that this release cannot manage."""
     for layer, spec in enumerate(specs):
-        if spec.kind not in (FULL, WINDOW):
+        if spec.kind not in (FULL, WINDOW, SHARED, STATE):
             raise SharkrunError(
                 f"layer {layer} keeps a cache of the unknown kind {spec.kind!r}: upgrade sharkrun"
             )

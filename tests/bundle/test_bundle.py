@@ -11,7 +11,7 @@ from sharkrun.bundle import manifest
 from sharkrun.bundle.files import SUFFIXES, Bundle, record, sibling
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.pipeline import export
-from sharkrun.export.source import from_bundle
+from sharkrun.export.rebuild import from_bundle
 from sharkrun.system import cpu
 from tests.support import copy_bundle, edit_json, exported, tiny_bundle
 

@@ -18,7 +18,8 @@ from sharkrun.export.known_answer import run_eagerly
 from sharkrun.export.models import build_model
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.options import ExportOptions, read_recipe
-from sharkrun.export.source import from_bundle, from_checkpoint
+from sharkrun.export.rebuild import from_bundle
+from sharkrun.export.source import from_checkpoint
 from sharkrun.export.weights import gptq
 from sharkrun.export.weights.archive import mapped
 from sharkrun.export.weights.tables import CODES, IQ4NL

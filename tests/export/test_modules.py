@@ -52,7 +52,8 @@ def custom_model(heads_by_layer, settings, mlp=GatedMLP):
 def test_cache_buffers_follow_the_mixers_specs(target, buffers, locations):
     exported = custom_model([WIDE, WIDE, NARROW], settings(target))
     (device,) = exported.devices
-    assert [(each.num_layers, each.head_dim) for each in device.cache_buffers] == buffers
+    layouts = [each.layout for each in device.cache_buffers]
+    assert [(each.num_layers, each.head_dim) for each in layouts] == buffers
     found = [mixer.cache_location for mixer in exported.model.mixers]
     assert [(each.buffer, each.layer) for each in found] == locations
 
@@ -60,8 +61,9 @@ def test_cache_buffers_follow_the_mixers_specs(target, buffers, locations):
 def test_the_manifest_has_the_cache_specs_of_the_unsplit_model():
     manifest = uncompiled(saved("gemma3_text")[0], tensor_parallel=2)
     assert manifest.cache_specs == [CacheSpec(WINDOW, 2, 24, 13), CacheSpec(FULL, 2, 24)]
-    one_kv_head = 2 * 2 * 24 * 16  # Layers, keys and values, head size, page size.
-    assert [buffer.page_elements for buffer in manifest.cache] == [one_kv_head] * 2
+    one_kv_head = 2 * 24 * 16  # Keys and values, head size, page size.
+    buffers = [(buffer.pool, buffer.page_elements) for buffer in manifest.cache]
+    assert buffers == [(WINDOW, one_kv_head), (FULL, one_kv_head)] * 2
 
 
 def test_a_sublayer_with_no_rule_for_splitting_is_refused_by_name():

@@ -1,7 +1,6 @@
 """A CPU's threads and their scratch memory."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,7 +10,7 @@ import pytest
 
 from sharkrun.export import ops
 from sharkrun.export.compiler.targets import Target
-from sharkrun.export.kernels.dsl.dispatch import TensorType
+from sharkrun.export.kernels.dsl.dispatch import TensorType, local_bytes
 from sharkrun.export.kernels.generate import generate
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.runtime.devices.device import Device
@@ -108,14 +107,14 @@ def test_a_thread_that_waits_for_the_workers_does_not_preempt_them(monkeypatch):
 
 def scratch_used(target, op, kinds):
     mlir = generate("k", op, kinds, target)
-    allocations = re.findall(r"memref\.alloc.*memref<(\d+)x[if](\d+)", mlir)
-    assert allocations
-    return sum(int(count) * int(bits) // 8 + 64 for count, bits in allocations)
+    assert local_bytes(mlir)
+    return local_bytes(mlir)
 
 
 def bound(isa, width, head_dim):
     manifest = SimpleNamespace(
         adaptable={"down": [width, 1]},
+        scratch_bytes=0,
         workload={},
         cpu_features=isa.features,
         cache_specs=[SimpleNamespace(head_dim=head_dim)],
@@ -142,5 +141,6 @@ def test_scratch_holds_the_widest_kernels(name):
         TensorType((None, paging.page_elements), "f16"),
         TensorType((None, None), "i32"),
         int,
+        None,
     ]
     assert scratch_used(target, ops.Attend(paging, 2, False), kinds) <= bound(target.isa, 1, 256)

@@ -57,7 +57,7 @@ def test_layers_that_pages_can_hold_are_scheduled_and_any_other_kind_is_refused(
     scheduler = Scheduler(num_pages=8, cache_specs=paged)
     finishes_as_alone(scheduler, [LlmRequest("a", prompt(40), max_tokens=5)])
     with pytest.raises(SharkrunError, match=r"layer 2 .* unknown kind 'state': upgrade"):
-        Scheduler(num_pages=8, cache_specs=[*paged, CacheSpec("state", 2, 16)])
+        Scheduler(num_pages=8, cache_specs=[*paged, CacheSpec("sparse", 2, 16)])
 
 
 def test_an_events_logit_index_is_also_called_pick():

@@ -11,19 +11,32 @@ from iree.turbine.runtime.op_reg import CustomOp, def_library, impl_helper
 from sharkrun.export import ops
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.dtypes import DTYPES
-from sharkrun.export.kernels.dsl.dispatch import TensorType
+from sharkrun.export.kernels.dsl.dispatch import TensorType, local_bytes
 from sharkrun.export.kernels.generate import ArgumentType, generate
 
 _ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 _LIBRARY = def_library("sharkrun")
+_scratch_by_operator: dict[Any, int] = {}  # It is filled as kernels are generated.
 
 
-def launch(target: Target, stage: ops.Stage, arguments: Sequence[Any]) -> Any:
-    """Adds a call of the stage's kernel to the graph that is being traced."""
-    types = tuple(_type_of(argument) for argument in arguments)
-    operands = [argument for argument in arguments if argument is not None]
-    # mypy does not see that the class `int`, which is among the types, can be hashed.
-    return _custom_op(stage, types, target)(*operands)  # type: ignore[arg-type]
+class Launcher:
+    """Adds calls of kernels to the graph that is being traced."""
+
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self._operators: set[Any] = set()
+
+    def __call__(self, stage: ops.Stage, arguments: Sequence[Any]) -> Any:
+        types = tuple(_type_of(argument) for argument in arguments)
+        # mypy does not see that the class `int`, which is among the types, can be hashed.
+        operator = _custom_op(stage, types, self._target)  # type: ignore[arg-type]
+        self._operators.add(operator)
+        return operator(*(argument for argument in arguments if argument is not None))
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The most workgroup memory that any of the kernels takes, once they are generated."""
+        return max((_scratch_by_operator.get(each, 0) for each in self._operators), default=0)
 
 
 def _type_of(argument: Any) -> ArgumentType:
@@ -80,7 +93,9 @@ def _custom_op(stage: ops.Stage, types: tuple[ArgumentType, ...], target: Target
 
         def generate(self, selection: Any, builder: Any) -> None:
             if self.name not in builder.symbol_table:
-                parsed = ir.Module.parse(generate(self.name, stage, types, target), builder.context)
+                text = generate(self.name, stage, types, target)
+                _scratch_by_operator[fused] = local_bytes(text)
+                parsed = ir.Module.parse(text, builder.context)
                 for operation in list(parsed.body.operations):
                     builder.module_body.append(operation)
                     builder.symbol_table.insert(operation)

@@ -19,6 +19,7 @@ from sharkrun.bundle.signature import (
     Entry,
     Penalty,
     Pick,
+    State,
     mask_width,
 )
 from sharkrun.export import ops
@@ -26,6 +27,7 @@ from sharkrun.export.kernels.dsl.dispatch import TensorType
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.ops import probes
 from sharkrun.export.ops.tensor_parallel import Send
+from sharkrun.scheduling.cache_specs import STATE, WINDOW
 
 
 @dataclass(frozen=True)
@@ -82,21 +84,25 @@ def _forward(
     def take(count: int) -> list[Tensor]:
         return list(itertools.islice(remaining, count))
 
+    pool_table = take(len(_pool_inputs(model)))
     bands = take(1) if adapted else []
     slots = [take(2) if adapted else [] for _ in model.devices]  # Each one's index and adapters.
     contexts = []
     for rank, device in enumerate(model.devices):
-        tables = [rows, *bands]
-        if rank > 0:
-            tables = [Send(rank, "i32")(table) for table in tables]
-        own_rows, *own_bands = tables
+        own_rows = _on_device(rank, rows)
+        own_pool_table = _on_device(rank, *pool_table) if pool_table else None
+        adapters = [_on_device(rank, *bands), *slots[rank]] if adapted else []
         cache = take(len(device.cache_buffers))
-        contexts.append(device.context(own_rows, cache, one_token_rows, own_bands + slots[rank]))
+        contexts.append(device.context(own_rows, cache, one_token_rows, own_pool_table, adapters))
 
     logits = model(tokens, previous, picks, contexts)
     history = ops.StoreTokens(model.vocab_size)(tokens, history, rows, previous)
     picked, history = ops.Select()(logits, history, rows, picks, edits, masks, penalties)
     return picked, logits, *(buffer for context in contexts for buffer in context.cache), history
+
+
+def _on_device(rank: int, table: Tensor) -> Tensor:
+    return Send(rank, "i32")(table) if rank else table
 
 
 def _inputs(model: ExportedModel, adapted: bool) -> dict[str, TensorType]:
@@ -110,9 +116,18 @@ def _inputs(model: ExportedModel, adapted: bool) -> dict[str, TensorType]:
         "penalties": (None, len(Penalty)),
     }
     inputs = {name: TensorType(shape, "i32") for name, shape in shapes.items()}
+    inputs |= _pool_inputs(model)
     if adapted:
         inputs |= _adapter_inputs(model)
     return inputs | _cache_inputs(model)
+
+
+def _pool_inputs(model: ExportedModel) -> dict[str, TensorType]:
+    if WINDOW in model.pools:
+        return {"window_rows": TensorType((None, None), "i32")}
+    if STATE in model.pools:
+        return {"states": TensorType((None, len(State)), "i32")}
+    return {}
 
 
 def _adapter_inputs(model: ExportedModel) -> dict[str, TensorType]:
@@ -127,7 +142,7 @@ def _adapter_inputs(model: ExportedModel) -> dict[str, TensorType]:
 
 def _cache_inputs(model: ExportedModel) -> dict[str, TensorType]:
     types = [
-        TensorType((None, buffer.page_elements), buffer.element, rank)
+        TensorType((None, buffer.layout.page_elements), buffer.layout.element, rank)
         for rank, device in enumerate(model.devices)
         for buffer in device.cache_buffers
     ]

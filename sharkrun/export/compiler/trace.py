@@ -15,11 +15,12 @@ from iree.turbine import aot
 
 from sharkrun.bundle.signature import PARAMETER_SCOPE
 from sharkrun.export import ops
-from sharkrun.export.compiler.custom_ops import launch
+from sharkrun.export.compiler.custom_ops import Launcher
 from sharkrun.export.compiler.program import EntryPoint
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.dtypes import DTYPES
 from sharkrun.export.kernels.generate import lower
+from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.weighted import Weighted
 
 # iree-turbine 3.9 calls `Class.isinstance(x)`, which later MLIR bindings dropped.
@@ -43,16 +44,18 @@ def trace(
     for owner in module.modules():
         if isinstance(owner, Weighted):
             _mark_as_parameters(owner, target)
+    launcher = Launcher(target)
     programs = aot.FxProgramsBuilder(module)
     with warnings.catch_warnings(action="ignore"):
         for entry_name, entry in entry_points.items():
-            launcher = functools.partial(launch, target)
             token = ops.tracer.set(functools.partial(lower, target, entry.tuned_as, launcher))
             try:
                 _add_program(programs, entry_name, entry, target)
             finally:
                 ops.tracer.reset(token)
         exported = aot.export(programs, module_name=name)
+    if isinstance(module, ExportedModel):
+        module.scratch_bytes = launcher.scratch_bytes
     stream = io.BytesIO()
     exported.mlir_module.write_bytecode(stream)
     return stream.getvalue()

@@ -15,6 +15,7 @@ from sharkrun.export.kernels.common import (
     lookup,
     lora,
     norm,
+    recurrent,
     routing,
     saved_modules,
     selection,
@@ -47,6 +48,7 @@ from sharkrun.export.ops.lora import (
     ReplaceLogits,
 )
 from sharkrun.export.ops.probes import Multiply, Read
+from sharkrun.export.ops.recurrent import MAX_COLUMNS
 
 ArgumentType = TensorType | type[int] | None  # None is an optional argument that is left out.
 Launch = Callable[[ops.Stage, Sequence[Any]], Any]
@@ -82,6 +84,8 @@ _SHARED: _Kernels = {
     ops.Take: lookup.take,
     ops.AddPositions: lookup.add_positions,
     ops.Concatenate: lookup.concatenate,
+    ops.Convolve: recurrent.convolve,
+    ops.Recur: recurrent.recur,
     ops.Norm: norm.normalise,
     ops.StoreTokens: history.store_tokens,
     ops.Select: selection.select,
@@ -131,9 +135,9 @@ def lower(
         prepared = launch(gpu_matmul.Prepare(op, slices.row_words), (x, norm_weight))
         return launch(gpu_matmul.Tiled(op), (prepared, None, *rest))
     if isinstance(op, ops.Attend) and op.one_token_rows:
-        _, _, rows, _ = given
-        states, cache = launch(spans.Spans(op), given)
-        return launch(spans.Merge(op), (states, rows)), cache
+        q, cache, rows, layer, sinks = given
+        states, cache = launch(spans.Spans(op), (q, cache, rows, layer))
+        return launch(spans.Merge(op), (states, rows, sinks)), cache
     return launch(op, given)
 
 
@@ -167,6 +171,8 @@ def _declare(kernel: Kernel, kind: ArgumentType) -> Buffer | Value | None:
 def _num_threads(stage: ops.Stage, target: Target) -> int:
     if isinstance(stage, ops.Attend | spans.Spans | spans.Merge):
         return gpu_attention.THREADS
+    if isinstance(stage, ops.Recur):
+        return MAX_COLUMNS
     if isinstance(stage, ops.Select) and not target.is_spirv:
         return _SELECT_THREADS
     return gpu_matmul.THREADS

@@ -5,7 +5,7 @@ MAX_HEADS = 1024
 MAX_HEAD_DIM = 512
 MAX_WIDTH = 1 << 16
 MAX_VOCAB = 1 << 20  # A GPU promises only 65,535 workgroups along an axis.
-MAX_EXPERTS = 256
+MAX_EXPERTS = 1024
 MAX_EXPERTS_PER_TOKEN = 16
 
 # From transformers' names to those of `ops.Project`.

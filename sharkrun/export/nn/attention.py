@@ -21,11 +21,64 @@ class Heads(NamedTuple):
     head_dim: int
 
 
-class Attention(Mixer):
+class PagedMixer(Mixer):
+    """A mixer that attends to pages. With a `window`, a token sees only that many positions.
+
+    Its own is one of them. `ops.Attend` describes `scale` and `softcap`.
+    """
+
+    def __init__(
+        self, heads: Heads, window: int = 0, scale: float = 0.0, softcap: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.num_heads, self.num_kv_heads, self.head_dim = heads
+        if self.num_heads % self.num_kv_heads:
+            raise SharkrunError(
+                f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads evenly"
+            )
+        self.window = window
+        self.scale = scale
+        self.softcap = softcap
+
+    @property
+    def cache_spec(self) -> CacheSpec:
+        kind = WINDOW if self.window else FULL
+        return CacheSpec(kind, self.num_kv_heads, self.head_dim, self.window)
+
+    @property
+    def products_per_position(self) -> int:
+        return 2 * self.num_heads * self.head_dim  # For the score, and for the value.
+
+    def attend(self, qkv: Tensor, context: ForwardContext, sinks: Tensor | None = None) -> Tensor:
+        """Rotates queries and keys, caches the new keys and values, and attends to the cache."""
+        paging, rows, buffer, layer = self._pages(context)
+        angles = context.rotary.table(self.rope) if self.rope else None
+        store = ops.RotateAndStore(paging, self.num_heads, context.one_token_rows)
+        queries, context.cache[buffer] = store(qkv, context.cache[buffer], rows, layer, angles)
+        return self.attend_to_cache(queries, context, sinks)
+
+    def attend_to_cache(
+        self, queries: Tensor, context: ForwardContext, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Gives [tokens, heads * head_dim], for queries that have been rotated."""
+        paging, rows, buffer, layer = self._pages(context)
+        settings = self.window, self.scale, self.softcap
+        attend = ops.Attend(paging, self.num_heads, context.one_token_rows, *settings)
+        output, context.cache[buffer] = attend(queries, context.cache[buffer], rows, layer, sinks)
+        return output
+
+    def _pages(self, context: ForwardContext) -> tuple[ops.Paging, Tensor | None, int, int]:
+        """Gives its location, with the page tables of its pool."""
+        paging, pool, buffer, layer = self.cache_location
+        assert isinstance(paging, ops.Paging)
+        return paging, context.pool_table if pool == WINDOW else context.rows, buffer, layer
+
+
+class Attention(PagedMixer):
     """Attention whose projections are under `name` in the checkpoint.
 
-    `norm` is applied to its input, and gives the hidden size. With a `window`, a token sees only
-    that many positions, its own included. `qkv_names` has three names, or one for a fused tensor.
+    `norm` is applied to its input, and gives the hidden size. `qkv_names` has three names, or one
+    for a fused tensor.
     """
 
     def __init__(
@@ -36,6 +89,8 @@ class Attention(Mixer):
         *,
         rope: Rope | None,
         window: int = 0,
+        scale: float = 0.0,
+        softcap: float = 0.0,
         qk_norm: QKNorm | None = None,
         qkv_bias: bool = False,
         out_bias: bool = False,
@@ -43,14 +98,8 @@ class Attention(Mixer):
         out_name: str = "o_proj",
         linear: type[Linear] = Linear,
     ) -> None:
-        super().__init__()
-        self.num_heads, self.num_kv_heads, self.head_dim = heads
-        if self.num_heads % self.num_kv_heads:
-            raise SharkrunError(
-                f"{self.num_heads} heads cannot share {self.num_kv_heads} KV heads evenly"
-            )
+        super().__init__(heads, window, scale, softcap)
         self.rope = rope
-        self.window = window
         hidden_size = norm.size
         q_size = self.num_heads * self.head_dim
         kv_size = self.num_kv_heads * self.head_dim
@@ -65,27 +114,8 @@ class Attention(Mixer):
         self.head_norm = qk_norm
         self.out = linear("out", [f"{name}.{out_name}"], q_size, [hidden_size], bias=out_bias)
 
-    @property
-    def cache_spec(self) -> CacheSpec:
-        kind = WINDOW if self.window else FULL
-        return CacheSpec(kind, self.num_kv_heads, self.head_dim, self.window)
-
-    @property
-    def products_per_position(self) -> int:
-        return 2 * self.num_heads * self.head_dim  # For the score, and for the value.
-
     def forward(self, x: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
         qkv = self.qkv(x, context)  # [tokens, (heads + 2 * KV heads) * head_dim]
         if self.head_norm is not None:
             qkv = self.head_norm(qkv, context, self.num_heads, self.num_kv_heads)
         return self.out(self.attend(qkv, context), context, residual)
-
-    def attend(self, qkv: Tensor, context: ForwardContext) -> Tensor:
-        """Rotates queries and keys, caches the new keys and values, and attends to the cache."""
-        paging, buffer, layer = self.cache_location
-        angles = context.rotary.table(self.rope) if self.rope else None
-        store = ops.RotateAndStore(paging, self.num_heads, context.one_token_rows)
-        attend = ops.Attend(paging, self.num_heads, context.one_token_rows, self.window)
-        queries, cache = store(qkv, context.cache[buffer], context.rows, layer, angles)
-        output, context.cache[buffer] = attend(queries, cache, context.rows, layer)
-        return output  # [tokens, heads * head_dim]

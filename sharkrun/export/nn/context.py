@@ -19,5 +19,6 @@ class ForwardContext:
     cache: list[Tensor]  # A mixer replaces its buffer here with the one that its last op returns.
     one_token_rows: bool  # True in `decode`.
     rotary: RotaryTables
+    pool_table: Tensor | None = None  # `window_rows` or `states`, if the model has such a pool.
     adapters: Adapters | None = None  # In an adapted entry point.
     peers: Sequence[ForwardContext] = ()  # On the first device: the contexts of the others.

@@ -15,9 +15,16 @@ class Router(Projection):
     """Softmax top-k routing. With `renormalise`, the chosen experts' weights add up to 1."""
 
     def __init__(
-        self, name: str, norm: Norm, num_experts: int, top_k: int, *, renormalise: bool
+        self,
+        name: str,
+        norm: Norm,
+        num_experts: int,
+        top_k: int,
+        *,
+        renormalise: bool,
+        bias: bool = False,
     ) -> None:
-        super().__init__("router", [name], norm.size, [num_experts], norm=norm)
+        super().__init__("router", [name], norm.size, [num_experts], norm=norm, bias=bias)
         self.num_choices = num_experts
         self.top_k = top_k
         self.renormalise = renormalise
@@ -48,6 +55,7 @@ class MixtureOfExperts(Sublayer):
         intermediate_size: int,
         activation: str,
         *,
+        bias: bool = False,
         gate_up_names: Sequence[str] = ("gate_proj", "up_proj"),
         down_name: str = "down_proj",
     ) -> None:
@@ -61,11 +69,12 @@ class MixtureOfExperts(Sublayer):
             norm.size,
             [intermediate_size, intermediate_size],
             norm=norm,
+            bias=bias,
             activation=activation,
             gated=True,
         )
         down_names = [f"{expert}.{down_name}"]
-        self.down = GroupedProjection("down", down_names, intermediate_size, [norm.size])
+        self.down = GroupedProjection("down", down_names, intermediate_size, [norm.size], bias=bias)
         for projection in (self.gate_up, self.down):
             projection.num_experts = router.num_choices
             projection.experts_per_token = router.top_k

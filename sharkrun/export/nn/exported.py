@@ -37,10 +37,11 @@ class DevicePlan(nn.Module):
         rows: Tensor,
         cache: Sequence[Tensor],
         one_token_rows: bool,
+        pool_table: Tensor | None = None,
         adapter_tensors: Sequence[Tensor] = (),
     ) -> ForwardContext:
         adapters = Adapters(self.adapter_layout, *adapter_tensors) if adapter_tensors else None
-        return ForwardContext(rows, list(cache), one_token_rows, self.rotary, adapters)
+        return ForwardContext(rows, list(cache), one_token_rows, self.rotary, pool_table, adapters)
 
 
 class ExportedModel(nn.Module):
@@ -49,6 +50,7 @@ class ExportedModel(nn.Module):
     def __init__(self, make_model: Callable[[], CausalLM], settings: ExportSettings) -> None:
         super().__init__()
         self.settings = settings
+        self.scratch_bytes = 0  # Of its largest kernel's workgroup memory. Tracing sets it.
         world_size = settings.target.num_devices
         models = [make_model() for _ in range(world_size)]
         self.model = models[0]
@@ -73,6 +75,10 @@ class ExportedModel(nn.Module):
     @property
     def devices(self) -> list[DevicePlan]:
         return cast(list[DevicePlan], list(self.plans))
+
+    @property
+    def pools(self) -> set[str]:
+        return {buffer.pool for buffer in self.devices[0].cache_buffers}
 
     def forward(
         self, tokens: Tensor, previous: Tensor, picks: Tensor, contexts: Sequence[ForwardContext]

@@ -112,12 +112,13 @@ class Projection(Normalising):
         if self._norm_source and not self.segments:
             self.add_weight("norm", (inputs,), self._norm_source)
         if self.has_bias:
-            source = WeightSource(
-                {f"{name}.bias": (self.parts[name].outputs,) for name in names},
-                Tensor.float,
-                cuts=cuts,
-            )
-            self.add_weight(f"bias{suffix}", (outputs,), source)
+            biases = {
+                f"{name.format(expert=expert)}.bias": (self.parts[name].outputs,)
+                for expert in range(self.num_experts)
+                for name in names
+            }
+            source = WeightSource(biases, Tensor.float, cuts=cuts * self.num_experts)
+            self.add_weight(f"bias{suffix}", (self.num_experts * outputs,), source)
         self.segments.append(Segment(matrix, shard_names, f"bias{suffix}"))
 
     def tensors_of(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:

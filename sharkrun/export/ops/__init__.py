@@ -10,6 +10,7 @@ from sharkrun.export.ops.history import StoreTokens
 from sharkrun.export.ops.lookup import AddPositions, Embed, Take
 from sharkrun.export.ops.norm import Norm
 from sharkrun.export.ops.projection import Concatenate, Project
+from sharkrun.export.ops.recurrent import Convolve, Recur, StateLayout
 from sharkrun.export.ops.sampling import Select
 
 __all__ = [
@@ -17,16 +18,19 @@ __all__ = [
     "Attend",
     "CacheOp",
     "Concatenate",
+    "Convolve",
     "Embed",
     "Norm",
     "Op",
     "Paging",
     "Project",
+    "Recur",
     "RotateAndStore",
     "RowWise",
     "Select",
     "Shapes",
     "Stage",
+    "StateLayout",
     "StoreTokens",
     "Take",
     "tracer",

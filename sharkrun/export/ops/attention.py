@@ -31,6 +31,8 @@ class Paging:
 
     A quantised cache has codes from -127 to 127, and a scale for each token's key and for its
     value in each head. A head's codes on a page are followed by an f32 scale for each slot.
+
+    Latent attention has no values: it reads its keys in their place.
     """
 
     num_layers: int
@@ -39,6 +41,12 @@ class Paging:
     page_size: int
     kind: str  # f16, bf16, f32 or q8
     order: str = "cpu"
+    is_latent: bool = False
+
+    @property
+    def num_parts(self) -> int:
+        """How many of keys and values are stored."""
+        return 1 if self.is_latent else 2
 
     @property
     def element(self) -> str:
@@ -66,18 +74,19 @@ class Paging:
 
     @property
     def page_elements(self) -> int:
-        return self.num_layers * self.num_kv_heads * 2 * self.keys_size
+        return self.num_layers * self.num_kv_heads * self.num_parts * self.keys_size
 
     @property
     def strides(self) -> tuple[PageStrides, PageStrides]:
         """The strides of keys, and those of values."""
         by_slot = PageStrides(slot=self.head_dim, dim=1)
         by_dim = PageStrides(slot=1, dim=self.page_size)
-        return (by_dim, by_slot) if self.order == "cpu" else (by_slot, by_dim)
+        keys, values = (by_dim, by_slot) if self.order == "cpu" else (by_slot, by_dim)
+        return keys, keys if self.is_latent else values
 
     def split(self, cache: Tensor, layer: int) -> tuple[Tensor, Tensor]:
         """Returns views of a layer's keys and values, each [page, slot, KV head, dim]."""
-        heads = cache.view(len(cache), self.num_layers, -1, 2, self.keys_size)[:, layer]
+        heads = self._heads(cache, layer)
         shape = *heads.shape[:2], self.page_size, self.head_dim
         keys, values = (
             part.as_strided(shape, (*part.stride()[:2], *strides)).transpose(1, 2)
@@ -87,9 +96,14 @@ class Paging:
 
     def scales(self, cache: Tensor, layer: int) -> tuple[Tensor, ...]:
         """Returns views of the scales of a layer's keys and values, each [page, slot, KV head]."""
-        heads = cache.view(len(cache), self.num_layers, -1, 2, self.keys_size)[:, layer]
+        heads = self._heads(cache, layer)
         scales = heads[..., self.scales_start :].view(torch.float32)[..., : self.page_size]
         return scales.transpose(1, 3).unbind(2)
+
+    def _heads(self, cache: Tensor, layer: int) -> Tensor:
+        """Returns a view of a layer as [page, KV head, keys or values, element]."""
+        stored = cache.view(len(cache), self.num_layers, -1, self.num_parts, self.keys_size)
+        return stored[:, layer].expand(-1, -1, 2, -1)
 
     def read(self, cache: Tensor, layer: int, slots: Slots) -> list[Tensor]:
         """Returns the keys and the values in these slots, each f32 [token, KV head, dim]."""
@@ -101,7 +115,7 @@ class Paging:
 
     def write(self, cache: Tensor, layer: int, slots: Slots, *keys_and_values: Tensor) -> None:
         """Rounds keys and values, and stores them. f16 saturates instead of overflowing."""
-        for index, new in enumerate(keys_and_values):
+        for index, new in enumerate(keys_and_values[: self.num_parts]):
             if self.is_quantised:
                 scale = new.abs().amax(-1).clamp(min=SMALLEST_RANGE) * (1 / MAX_CODE)
                 self.scales(cache, layer)[index][slots] = scale
@@ -148,7 +162,7 @@ class RotateAndStore(CacheOp):
     """Applies RoPE to queries and keys, caches keys and values, and returns the queries.
 
     `angles` is [position, cosines then sines]. Its width is the rotary dimension: any later
-    dimensions of a head are not rotated.
+    dimensions of a head are not rotated. For a latent cache, `qkv` has no values.
     """
 
     def eager(
@@ -157,13 +171,12 @@ class RotateAndStore(CacheOp):
         paging = self.paging
         positions, page_tables = locate_tokens(rows, len(qkv))
         heads = qkv.unflatten(1, (-1, paging.head_dim))
-        rotated = heads[:, : -paging.num_kv_heads]
+        rotated, values = heads.tensor_split([self.num_heads + paging.num_kv_heads], dim=1)
         if angles is not None:
             cos, sin = angles[positions, None].chunk(2, dim=2)
             low, high, rest = rotated.tensor_split([cos.shape[2], angles.shape[1]], dim=2)
             rotated = torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=2)
         keys = rotated[:, self.num_heads :]
-        values = heads[:, -paging.num_kv_heads :]
         pages = page_tables[torch.arange(len(qkv)), positions // paging.page_size]
         paging.write(cache, layer, (pages, positions % paging.page_size), keys, values)
         return rotated[:, : self.num_heads].flatten(1), cache
@@ -171,11 +184,22 @@ class RotateAndStore(CacheOp):
 
 @dataclass(frozen=True)
 class Attend(CacheOp):
-    """Causal grouped-query attention, over the last `window` positions if that is set."""
+    """Causal grouped-query attention, over the last `window` positions if that is set.
+
+    `sinks` has a logit for each head, which takes part in the softmax and has no value.
+    """
 
     window: int = 0
+    scale: float = 0.0  # Of the scores. 0 stands for head_dim ** -0.5.
+    softcap: float = 0.0  # If set, a scaled score s becomes softcap * tanh(s / softcap).
 
-    def eager(self, q: Tensor, cache: Tensor, rows: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+    @property
+    def softmax_scale(self) -> float:
+        return self.scale or self.paging.head_dim**-0.5
+
+    def eager(
+        self, q: Tensor, cache: Tensor, rows: Tensor, layer: int, sinks: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         paging = self.paging
         outputs = []
         by_sequence = q.tensor_split(rows[1:, Row.OFFSET].tolist())
@@ -191,7 +215,13 @@ class Attend(CacheOp):
             if self.window:
                 is_visible &= seen > positions - self.window
             queries = own.unflatten(1, (paging.num_kv_heads, -1, paging.head_dim))
-            scores = torch.einsum("thgd,phd->hgtp", queries, keys) * paging.head_dim**-0.5
-            weights = scores.masked_fill(~is_visible, -torch.inf).softmax(-1)
+            scores = torch.einsum("thgd,phd->hgtp", queries, keys) * self.softmax_scale
+            if self.softcap:
+                scores = (scores / self.softcap).tanh() * self.softcap
+            scores = scores.masked_fill(~is_visible, -torch.inf)
+            if sinks is not None:
+                sink_scores = sinks.view(paging.num_kv_heads, -1, 1, 1).expand(-1, -1, len(own), 1)
+                scores = torch.cat([scores, sink_scores], -1)
+            weights = scores.softmax(-1)[..., : len(seen)]
             outputs.append(torch.einsum("hgtp,phd->thgd", weights, values).flatten(1))
         return torch.cat(outputs), cache

@@ -11,6 +11,10 @@ from sharkrun.export.ops.base import Op, Shapes
 from sharkrun.export.ops.norm import rms_norm
 from sharkrun.export.weights.packing import Matrix
 
+# The constants of gpt-oss's activation.
+SWIGLU_LIMIT = 7.0
+SWIGLU_ALPHA = 1.702
+
 
 @dataclass(frozen=True)
 class Project(Op):
@@ -18,13 +22,14 @@ class Project(Op):
 
     Everything but the matmul is optional. `added` is a term for each token, such as LoRA's. For a
     gated matrix, `bias` and `added` hold the gate's columns and then the up matrix's. For experts'
-    matrices, `groups` says which rows belong to which expert, as `experts.Group` returns it.
+    matrices, `groups` says which rows belong to which expert, as `experts.Group` returns it,
+    and `bias` has one expert's after another.
     `norm` has the RMS norm's gains: a vector, or a row for each token.
     """
 
     matrix: Matrix
     norm_epsilon: float = 0.0
-    activation: str | None = None  # silu or gelu_tanh. A gated matrix needs one.
+    activation: str | None = None  # silu, gelu_tanh or clamped_swiglu. A gated matrix needs one.
     role: str = "project"  # Names its kernels in a profile.
 
     @property
@@ -49,7 +54,11 @@ class Project(Op):
         matrices = join_shards(shards).split(self.matrix.num_tiles)
         experts, offsets = ([0], [0]) if groups is None else groups.T.tolist()
         runs = zip(experts, x.tensor_split(offsets[1:]), strict=True)
-        y = torch.cat([self.matrix.multiply(rows, matrices[n]) for n, rows in runs if len(rows)])
+        used = [(expert, rows) for expert, rows in runs if len(rows)]
+        y = torch.cat([self.matrix.multiply(rows, matrices[expert]) for expert, rows in used])
+        if bias is not None:
+            by_expert = bias.view(self.matrix.count, -1)
+            bias = torch.cat([by_expert[expert].expand(len(rows), -1) for expert, rows in used])
         return self.epilogue(y, bias, added, residual)
 
     def epilogue(
@@ -60,7 +69,10 @@ class Project(Op):
             y = y + bias
         if added is not None:
             y = y + added
-        if self.activation and self.matrix.gated:
+        if self.activation == "clamped_swiglu":
+            gate, up = y.clamp(max=SWIGLU_LIMIT).chunk(2, dim=1)
+            y = (up.clamp(min=-SWIGLU_LIMIT) + 1) * gate * (gate * SWIGLU_ALPHA).sigmoid()
+        elif self.activation and self.matrix.gated:
             gate, up = y.chunk(2, dim=1)
             y = up * self._activate(gate)
         elif self.activation:

@@ -1,5 +1,6 @@
 """How much scratch memory each CPU thread needs. IREE clears it all at once, so none is free.
 
+The manifest says how much since version 4. For an older one it is bounded from the model's shape.
 A projection keeps a band of rows of its input: 32 as f32, or 64 as bytes. On AMX it keeps 128, and
 an unpacked tile of weights. Attention keeps a tile of queries and their sums.
 """
@@ -15,6 +16,8 @@ _FIXED_BYTES = 128 << 10  # For padding, a projection's sums, and adapters' low-
 
 def scratch_bytes(manifest: Manifest) -> int:
     """Returns a bound on what the bundle's kernels use."""
+    if manifest.scratch_bytes:
+        return manifest.scratch_bytes
     widths = [inputs for inputs, _ in manifest.adaptable.values()]
     if not widths:  # The manifest is too old to list them.
         return WORKER_MEMORY

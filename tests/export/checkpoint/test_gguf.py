@@ -29,7 +29,8 @@ from sharkrun.export.config import Config
 from sharkrun.export.models import describe
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.pipeline import export
-from sharkrun.export.source import from_bundle, from_checkpoint
+from sharkrun.export.rebuild import from_bundle
+from sharkrun.export.source import from_checkpoint
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.registry import get_format
 from sharkrun.text.chat import ChatTemplate

@@ -303,7 +303,7 @@ def cache_ops(order, kind, num_heads, num_kv_heads, head_dim, page_size, window=
     call = qkv, cache, rows, 1, table
     yield Case(ops.RotateAndStore(paging, num_heads, decode), [call], {0: 1, 1: 1, 2: 2})
     cache, rows, count = paged(paging, spans, written=True)
-    call = torch.randn(count, num_heads * head_dim) * 3, cache, rows, 1
+    call = torch.randn(count, num_heads * head_dim) * 3, cache, rows, 1, None
     yield Case(ops.Attend(paging, num_heads, decode, window), [call], {0: 1, 1: 1, 2: 2})
 
 
@@ -311,7 +311,7 @@ def outlier_queries(order):
     """Some heads have one dimension beyond the range of f16. The keys are small there, so that the
     other dimensions still count. Both are exact in f16, since a softmax magnifies rounding."""
     _, case = cache_ops(order, "f16", 4, 2, 24, 16)
-    ((q, cache, _, layer),) = case.calls
+    ((q, cache, _, layer, _),) = case.calls
     keys, _ = case.op.paging.split(cache, layer)
     keys[..., 21] = (keys[..., 21] * 2).round() * 2**-14
     heads = q.unflatten(1, (4, 24))
@@ -373,6 +373,8 @@ def cases(order):
 
     `NAME_few` has the inputs of `NAME`, and runs the kernels that decode uses.
     """
+    from tests.export.kernels.mixer_cases import mixer_cases  # It builds on this module.
+
     torch.manual_seed(0)
     project = functools.partial(projection, order)
     made = {
@@ -437,6 +439,7 @@ def cases(order):
     made["project_outliers_experts"] = with_outlier_norm(mixture(order, "f16", gated=True))
     made["attend_outliers"] = outlier_queries(order)
     made |= saved_modules()
+    made |= mixer_cases(order)
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")
@@ -447,9 +450,9 @@ def cases(order):
 
 def one_token_rows(case):
     """The same attention, with each token in a row of its own, as decode has them."""
-    ((q, cache, rows, layer),) = case.calls
+    ((q, cache, rows, *rest),) = case.calls
     token = torch.arange(len(q))
     rows = rows[torch.searchsorted(rows[:, 0].contiguous(), token, right=True) - 1]
     rows[:, 1] += token - rows[:, 0]
     rows[:, 0] = token
-    return replace(case, op=replace(case.op, one_token_rows=True), calls=[(q, cache, rows, layer)])
+    return replace(case, op=replace(case.op, one_token_rows=True), calls=[(q, cache, rows, *rest)])

@@ -23,7 +23,7 @@ ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 ON_VULKAN = {
     "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take|select_large"
     "|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
-    "|attend_(f16|(bf16_window|page_of_one|q8)_few)",
+    "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state",
     "emulated-mma": "project_(f16_gated|q8_odd_few)|attend_f16",
     "emulated-mfma": "project_(bf16|outliers_q4)_few|attend_bf16_window_few",
     "emulated-wmma3": "project_f16_gated_few",
@@ -168,12 +168,12 @@ class Kernels:
             assert torch.equal(part, whole[-len(part) :])
 
     def attends_alone_as_in_a_chunk(self, name):
-        ((q, cache, rows, layer),) = self.cases[name].calls
-        whole, _ = self.run(name, (q, cache, rows, layer))
+        ((q, cache, rows, *rest),) = self.cases[name].calls
+        whole, _ = self.run(name, (q, cache, rows, *rest))
         offset, start = rows[1, :2].tolist()
         for token in range(6):  # Across the edge of a span and of a page.
             row = torch.cat([i32([0, start + token]), rows[1, 2:]])[None]
-            alone, _ = self.run(name, (q[offset + token][None], cache, row, layer))
+            alone, _ = self.run(name, (q[offset + token][None], cache, row, *rest))
             assert torch.equal(alone[0], whole[offset + token])
 
     def gives_few_rows_the_bits_of_many(self, name):

@@ -14,7 +14,7 @@ Position p of a sequence is in slot `p % page_size` of page `page_table[p // pag
     on a GPU    [slot][dim]   [dim][slot]
 
 On a GPU each layer has a buffer of its own, so the layer axis has length 1. In a quantised cache,
-a head's keys are followed by their scales, and so are its values.
+a head's keys are followed by their scales, and so are its values. A latent cache has only keys.
 
 Every number that is read from `rows` is clamped, so that no input can reach outside the cache.
 """
@@ -42,6 +42,7 @@ class PagedSequence:
         self.position = position
         self.paging = op.paging
         self._layer = layer
+        self._values_part = _KEYS if op.paging.is_latent else _VALUES
         self._page_table = rows.by_rows().at(row).starting_at(Row.PAGES)
 
     def keys(self, kv_head: Size, position: Value) -> View:
@@ -50,14 +51,14 @@ class PagedSequence:
 
     def values(self, kv_head: Size, position: Value) -> View:
         """Returns a page's values, with this position as slot 0. The axes are in memory order."""
-        return self._view(kv_head, position, _VALUES)
+        return self._view(kv_head, position, self._values_part)
 
     def key_scales(self, kv_head: Size, position: Value) -> View:
         """Returns the f32 scales of a page's quantised keys, with this position as slot 0."""
         return self._scales(kv_head, position, _KEYS)
 
     def value_scales(self, kv_head: Size, position: Value) -> View:
-        return self._scales(kv_head, position, _VALUES)
+        return self._scales(kv_head, position, self._values_part)
 
     def _scales(self, kv_head: Size, position: Value, part: int) -> View:
         kernel = self.cache.code
@@ -84,7 +85,7 @@ class PagedSequence:
             page * paging.page_elements,
             layer=paging.num_layers,
             kv_head=paging.num_kv_heads,
-            part=2,
+            part=paging.num_parts,
             element=paging.keys_size,
         )
         return heads.address(self._layer, kv_head, part)

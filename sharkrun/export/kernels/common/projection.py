@@ -5,7 +5,7 @@ the rows come sorted by expert, and a band never spans two experts.
 
     x          f32 [row][input]
     norm       f32 [input], or [row][input] with adapters
-    bias       f32 [part][output]; a gated matrix has two parts, the gate and the up matrix
+    bias       f32 [expert][part][output]; a gated matrix has two parts, the gate and the up matrix
     added      f32 [row][part][output], such as LoRA's term
     residual   f32 [row][output]
     groups     i32 [group][expert, first row]
@@ -23,6 +23,7 @@ from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import INDEX, Value
 from sharkrun.export.kernels.dsl.workgroup import Strip, Workgroup
 from sharkrun.export.ops import Project
+from sharkrun.export.ops.projection import SWIGLU_ALPHA, SWIGLU_LIMIT
 from sharkrun.export.weights.packing import Matrix
 
 # The fields of a group.
@@ -94,7 +95,7 @@ class Projection:
         return Band(first_row, rows_left.clamp(0, band_size), expert * self.matrix.num_tiles)
 
     def epilogue(
-        self, workgroup: Workgroup, row: Value, strip: Strip, sums: Sequence[Value]
+        self, workgroup: Workgroup, band: Band, row: Value, strip: Strip, sums: Sequence[Value]
     ) -> None:
         """Applies bias, added term, activation and residual to a strip of outputs, and stores it.
 
@@ -104,7 +105,9 @@ class Projection:
         parts = []
         for part, y in enumerate(sums):
             if self.bias:
-                y += workgroup.read(self.bias.shaped(part=None, output=outputs).at(part), strip)
+                expert = band.first_tile.to(INDEX) // self.matrix.num_tiles if self.groups else 0
+                biases = self.bias.shaped(expert=None, part=len(sums), output=outputs)
+                y += workgroup.read(biases.at(expert, part), strip)
             if self.added:
                 added = self.added.shaped(row=None, part=len(sums), output=outputs)
                 y += workgroup.read(added.at(row, part), strip)
@@ -115,8 +118,13 @@ class Projection:
         workgroup.write(self.out.by_rows().at(row), strip, y)
 
     def _activate(self, workgroup: Workgroup, gate: Value, up: Value | None = None) -> Value:
-        """SiLU and tanh GELU are both gate * sigmoid(z), for different z."""
+        """Every activation is gate * sigmoid(z), for its own z."""
         z = gate
+        if self.op.activation == "clamped_swiglu":
+            assert up is not None
+            gate = gate.min(SWIGLU_LIMIT)
+            up = up.clamp(-SWIGLU_LIMIT, SWIGLU_LIMIT) + 1.0
+            z = gate * SWIGLU_ALPHA
         if self.op.activation == "gelu_tanh":
             z = gate * (workgroup.fma(gate * gate, 0.044715, 1.0) * math.sqrt(8 / math.pi))
         numerator = gate if up is None else gate * up

@@ -46,6 +46,49 @@ def route(
 
 
 def group(workgroup: Workgroup, op: Group, choices: Buffer, places: Buffer, groups: Buffer) -> None:
+    if workgroup.is_gpu:
+        _group_in_parallel(workgroup, op, choices, places, groups)
+    else:
+        _group_in_turn(workgroup, op, choices, places, groups)
+
+
+def _group_in_turn(
+    workgroup: Workgroup, op: Group, choices: Buffer, places: Buffer, groups: Buffer
+) -> None:
+    """One thread counts each expert's choices, lists the experts, and places the choices."""
+    kernel = workgroup.kernel
+    counts = kernel.local(op.count, I32)
+    next_places = kernel.local(op.count, I32)
+    workgroup.grid(1)
+    num_choices = choices.size(0) * choices.fixed(1)
+    with kernel.loop(0, op.count) as expert:
+        counts[expert] = 0
+    with kernel.loop(0, num_choices) as choice:
+        expert = choices[choice].clamp(0, op.count - 1)
+        counts[expert] = counts[expert] + 1
+
+    place = kernel.variable(0, I32)
+    entry = kernel.variable(0, INDEX)
+    for is_used in (True, False):
+        with (
+            kernel.loop(0, op.count) as expert,
+            kernel.when(counts[expert] > 0 if is_used else counts[expert] == 0),
+        ):
+            groups.row(entry)[0] = expert
+            groups.row(entry)[1] = place
+            next_places[expert] = place
+            place.set(place + counts[expert])
+            entry.set(entry + 1)
+
+    with kernel.loop(0, num_choices) as choice:
+        expert = choices[choice].clamp(0, op.count - 1)
+        places[choice] = next_places[expert]
+        next_places[expert] = next_places[expert] + 1
+
+
+def _group_in_parallel(
+    workgroup: Workgroup, op: Group, choices: Buffer, places: Buffer, groups: Buffer
+) -> None:
     """Each expert scans all the choices twice: to count its own, and then to place them."""
     kernel = workgroup.kernel
     k = choices.fixed(1)

@@ -4,7 +4,7 @@ A sequence's positions are cut into spans of 128, at fixed absolute positions. F
 span gives a softmax state, as a block of keys does in FlashAttention:
 
     max = the largest of score[p] = q . k[p]
-    sum = the sum of weight[p] = exp((score[p] - max) / sqrt(head_dim))
+    sum = the sum of weight[p] = exp((score[p] - max) * scale)
     acc = the sum of weight[p] * v[p]
 
 Two states merge by rescaling each to the larger max and adding. The output is acc / sum.
@@ -75,8 +75,8 @@ class Rescale:
     ) -> Rescale:
         """Computes the factors. A span that is all masked gives exactly 1 and 0."""
         common_max = new_max.max(running_max)
-        running = workgroup.exp((running_max - common_max) * softmax_scale(op))
-        new = workgroup.exp((new_max - common_max) * softmax_scale(op))
+        running = workgroup.exp((running_max - common_max) * op.softmax_scale)
+        new = workgroup.exp((new_max - common_max) * op.softmax_scale)
         return cls(workgroup, running, new)
 
     def merge(self, running: Value, new: Value) -> Value:
@@ -123,8 +123,22 @@ def state_size(op: Attend) -> int:
     return op.paging.head_dim + 2
 
 
-def softmax_scale(op: Attend) -> float:
-    return op.paging.head_dim**-0.5
+def capped(workgroup: Workgroup, op: Attend, score: Value) -> Value:
+    """Applies any soft cap to a score that is not yet scaled, and leaves it so."""
+    if not op.softcap:
+        return score
+    limit = op.softcap / op.softmax_scale
+    # limit * tanh(score / limit)
+    return limit - 2 * limit / (1.0 + workgroup.exp(score * (2 / limit)))
+
+
+def denominator(
+    workgroup: Workgroup, op: Attend, sinks: Buffer | None, head: Value, max: Value, sum: Value
+) -> Value:
+    """Returns what a query's `acc` is divided by: its `sum`, and the weight of its head's sink."""
+    if sinks is None:
+        return sum
+    return sum + workgroup.exp(workgroup.fma(max, -op.softmax_scale, sinks[head]))
 
 
 def num_spans(op: Attend, rows: Buffer) -> Value:
@@ -138,7 +152,14 @@ def span_states(op: Attend, buffer: Buffer, token: Value, span: Value) -> View:
     return buffer.shaped(start, head=op.num_heads, state=state_size(op))
 
 
-def merge(workgroup: Workgroup, stage: Merge, states: Buffer, rows: Buffer, out: Buffer) -> None:
+def merge(
+    workgroup: Workgroup,
+    stage: Merge,
+    states: Buffer,
+    rows: Buffer,
+    sinks: Buffer | None,
+    out: Buffer,
+) -> None:
     """The `Merge` kernel. Its lanes run along the head dimension."""
     kernel = workgroup.kernel
     op = stage.op
@@ -171,5 +192,6 @@ def merge(workgroup: Workgroup, stage: Merge, states: Buffer, rows: Buffer, out:
                 running.sum.set(rescale.merge(running.sum, new.sum))
                 for strip, acc in zip(strips, running.acc, strict=True):
                     acc.set(rescale.merge(acc, workgroup.read(new.acc, strip)))
+        total = denominator(workgroup, op, sinks, head, running.max, running.sum)
         for strip, acc in zip(strips, running.acc, strict=True):
-            workgroup.write(output.at(token, head), strip, acc / running.sum)
+            workgroup.write(output.at(token, head), strip, acc / total)

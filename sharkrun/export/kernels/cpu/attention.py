@@ -39,8 +39,9 @@ from sharkrun.export.kernels.common.spans import (
     Rescale,
     Spans,
     StoredSoftmaxState,
+    capped,
+    denominator,
     num_spans,
-    softmax_scale,
     span_states,
     state_size,
 )
@@ -62,6 +63,7 @@ def attend(
     cache: Buffer,
     rows: Buffer,
     layer: Value,
+    sinks: Buffer | None,
     out: Buffer,
 ) -> None:
     """The prefill kernel. The grid is (tile of tokens, group of heads)."""
@@ -103,8 +105,9 @@ def attend(
         output = out.shaped(token=None, head=op.num_heads, dim=op.paging.head_dim)
         with kernel.loop(0, num_tokens) as token, kernel.loop(0, num_heads) as head:
             running = StoredSoftmaxState(op, running_states.at(token, head))
+            total = denominator(workgroup, op, sinks, first_head + head, running.max, running.sum)
             with workgroup.across(op.paging.head_dim) as strip:
-                result = workgroup.read(running.acc, strip) / running.sum
+                result = workgroup.read(running.acc, strip) / total
                 workgroup.write(output.at(first_token + token, first_head + head), strip, result)
 
 
@@ -228,7 +231,7 @@ class _HeadGroup:
             value_runs = [
                 sequence.values(self.kv_head, position + offset)
                 for offset in range(0, self.tile_width, LANES)
-                if self.prefetches
+                if self.prefetches and not self.op.paging.is_latent
             ]
             dots = {
                 (head, offset): kernel.variable(0.0, F32 * self.register_lanes)
@@ -265,13 +268,14 @@ class _HeadGroup:
                 # adding minus infinity would not do.
                 position = workgroup.lane + offset
                 is_visible = (position >= start) & (position < stop)
-                masked = is_visible.where(scores.load(offset, lanes=LANES), LOWEST)
+                score = capped(workgroup, self.op, scores.load(offset, lanes=LANES))
+                masked = is_visible.where(score, LOWEST)
                 scores[offset] = masked
                 lane_max.set(masked.max(lane_max))
             span_max = lane_max.reduce(Value.max)
             with kernel.loop(scores.address(0), scores.address(stop), LANES) as address:
                 shifted = scores.buffer.load(address, LANES) - span_max
-                weights = workgroup.exp(shifted * softmax_scale(self.op))
+                weights = workgroup.exp(shifted * self.op.softmax_scale)
                 scores.buffer[address] = weights
                 lane_sum.set(lane_sum + weights)
             span_sum = workgroup.sum(lane_sum)
@@ -299,6 +303,7 @@ class _HeadGroup:
             acc = {(head, d): kernel.variable(0.0, F32 * lanes) for head in heads for d in dims}
             with kernel.loop(start // page_run * page_run, stop, page_run) as run_start:
                 values = ValueRun(workgroup, sequence, self.kv_head, run_start)
+                values.prepare(dims)
                 next_span_keys = sequence.keys(self.kv_head, run_start + SPAN)
                 first_slot = run_start.max(start) - run_start
                 with kernel.loop(first_slot, (stop - run_start).min(page_run)) as slot:

@@ -43,7 +43,8 @@ from sharkrun.export.kernels.common.spans import (
     Rescale,
     Spans,
     StoredSoftmaxState,
-    softmax_scale,
+    capped,
+    denominator,
     span_states,
 )
 from sharkrun.export.kernels.cpu.amx import ROWS
@@ -87,6 +88,7 @@ def attend(
     cache: Buffer,
     rows: Buffer,
     layer: Value,
+    sinks: Buffer | None,
     out: Buffer,
 ) -> None:
     """The prefill kernel. The grid is (tile, KV head)."""
@@ -113,7 +115,7 @@ def attend(
             ):
                 tile.attend_to_span(first, span_start)
                 running.merge(first)
-        running.write(out)
+        running.write(out, sinks)
 
 
 def spans(
@@ -268,6 +270,10 @@ class _QueryTile:
                 add(self.probs.at(chunk), values)
 
     def _softmax_of_strip(self, first: Value, span_start: Value) -> None:
+        if self.op.softcap:
+            with self.kernel.loop(0, self.strip_size(first) * SPAN, LANES) as at:
+                scores = self.scores.buffer
+                scores[at] = capped(self.workgroup, self.op, scores.load(at, LANES))
         self._mask(first, span_start)
         with self.kernel.loop(0, self.strip_size(first)) as query:
             self._softmax(query)
@@ -308,6 +314,7 @@ class _QueryTile:
         with self.kernel.loop(0, _CHUNK, run_length) as offset:
             run_start = start + offset
             run = ValueRun(workgroup, sequence, self.kv_head, run_start)
+            run.prepare(dims)
             later = ValueRun(workgroup, sequence, self.kv_head, run_start + _PREFETCH_POSITIONS)
 
             def load(run: ValueRun, slot: Size, position: Value) -> list[Value]:
@@ -323,9 +330,9 @@ class _QueryTile:
                 if page_run(sequence) > 1:
                     odd = load(run, slot + 1, position + 1)
                 else:
-                    odd = load(
-                        ValueRun(workgroup, sequence, self.kv_head, position + 1), 0, position + 1
-                    )
+                    next_page = ValueRun(workgroup, sequence, self.kv_head, position + 1)
+                    next_page.prepare(dims)
+                    odd = load(next_page, 0, position + 1)
                 for group, *pair in zip(groups, even, odd, strict=True):
                     values[group, 0, (offset + slot) // 2, 0] = self._paired(*pair)
 
@@ -350,7 +357,7 @@ class _QueryTile:
         span_max = reduce(Value.max, scores).reduce(Value.max)
         # If the query sees none of the span, its probs must be 0, not exp(LOWEST - LOWEST).
         shift = span_max.max(LOWEST / 2)
-        factor = softmax_scale(self.op) * math.log2(math.e)
+        factor = self.op.softmax_scale * math.log2(math.e)
         probs = [self._exp2((each - shift) * factor) for each in scores]
         for chunk in range(SPAN // _CHUNK):
             rounded = self.workgroup.to_bf16(concatenate(probs[2 * chunk : 2 * chunk + 2]))
@@ -405,13 +412,14 @@ class _RunningStates:
             for d in self.dims:
                 acc[d] = own.merge(acc.load(d, lanes=LANES), tile.acc.load(query, d, lanes=LANES))
 
-    def write(self, out: Buffer) -> None:
+    def write(self, out: Buffer, sinks: Buffer | None) -> None:
         tile = self.tile
         workgroup = tile.workgroup
         output = out.shaped(token_and_head=None, dim=tile.head_dim)
-        with (
-            tile.kernel.loop(0, tile.num_queries) as query,
-            workgroup.across(tile.head_dim) as strip,
-        ):
-            result = workgroup.read(self.acc.at(query), strip) / self.sum[query]
-            workgroup.write(output.at(tile.token_and_head(query)), strip, result)
+        with tile.kernel.loop(0, tile.num_queries) as query:
+            index = tile.token_and_head(query)
+            head = index % tile.op.num_heads
+            total = denominator(workgroup, tile.op, sinks, head, self.max[query], self.sum[query])
+            with workgroup.across(tile.head_dim) as strip:
+                result = workgroup.read(self.acc.at(query), strip) / total
+                workgroup.write(output.at(index), strip, result)

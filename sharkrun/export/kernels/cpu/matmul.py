@@ -37,7 +37,7 @@ from sharkrun.export.kernels.cpu.microkernels import (
 )
 from sharkrun.export.kernels.cpu.workgroup import LANES, CpuWorkgroup
 from sharkrun.export.kernels.dsl.memory import View
-from sharkrun.export.kernels.dsl.values import F32, INDEX, Value, ceil_div
+from sharkrun.export.kernels.dsl.values import F32, INDEX, Size, Value, ceil_div
 from sharkrun.export.weights.base import TILE
 from sharkrun.export.weights.floats import BFloat16, FloatFormat
 from sharkrun.export.weights.quantise import QuantisedFormat
@@ -123,7 +123,7 @@ def _compute_on_amx(multiplier: AmxMultiplier, share: _Share) -> None:
             unit, band.first_tile + pair * 2, ceil_div(band.num_rows, amx.ROWS)
         )
         with kernel.loop(0, band.num_rows) as row:
-            _store(workgroup, job, band.first_row + row, pair, multiplier.sums.at(row))
+            _store(workgroup, job, band, row, pair, multiplier.sums.at(row))
 
 
 class _VectorMatmul:
@@ -154,7 +154,7 @@ class _VectorMatmul:
         num_rows = self.band.num_rows
         self.microkernel.multiply_pair(self.band.first_tile + pair * 2, num_rows, self.sums)
         with self.kernel.loop(0, num_rows) as row:
-            _store(self.workgroup, self.job, self.band.first_row + row, pair, self.sums.at(row))
+            _store(self.workgroup, self.job, self.band, row, pair, self.sums.at(row))
 
     def _stream_single_row(self, first_pair: Value, end_pair: Value) -> Value:
         """If the band is one row, computes pairs in parallel streams. Returns the first left."""
@@ -170,21 +170,24 @@ class _VectorMatmul:
                     self.sums[stream, side, 0] = total
             with kernel.loop(0, num_streams) as index:
                 sums = self.sums.at(index)
-                _store(self.workgroup, self.job, self.band.first_row, pair + length * index, sums)
+                _store(self.workgroup, self.job, self.band, 0, pair + length * index, sums)
         return first_pair + length * num_streams
 
     def _tile(self, pair: Value, side: Value) -> Value:
         return self.band.first_tile + pair * 2 + side
 
 
-def _store(workgroup: CpuWorkgroup, job: Projection, row: Value, pair: Value, sums: View) -> None:
+def _store(
+    workgroup: CpuWorkgroup, job: Projection, band: Band, in_band: Size, pair: Value, sums: View
+) -> None:
     """Applies the epilogue to one row's sums for a pair of tiles, which are [side, column]."""
+    row = band.first_row + in_band
     outputs = job.matrix.outputs
     totals = [sums.load(side, 0, lanes=TILE) for side in (0, 1)]
     if job.matrix.gated:
-        job.epilogue(workgroup, row, workgroup.strip(pair * TILE, outputs), totals)
+        job.epilogue(workgroup, band, row, workgroup.strip(pair * TILE, outputs), totals)
         return
     for side, total in enumerate(totals):
         column = (pair * 2 + side) * TILE
         with workgroup.kernel.when(column < outputs):
-            job.epilogue(workgroup, row, workgroup.strip(column, outputs), [total])
+            job.epilogue(workgroup, band, row, workgroup.strip(column, outputs), [total])

@@ -2,6 +2,8 @@
 
 a page's keys     [dim][slot]    one load has a dimension of several positions
 a page's values   [slot][dim]    one load has several dimensions of a position
+
+A latent page has only keys, which are transposed in scratch memory to be read as values.
 """
 
 import math
@@ -10,7 +12,7 @@ from collections.abc import Sequence
 from sharkrun.bundle.signature import SPAN
 from sharkrun.export.kernels.common.paged import PagedSequence
 from sharkrun.export.kernels.cpu.workgroup import LANES, CpuWorkgroup
-from sharkrun.export.kernels.dsl.values import INDEX, Size, Value, ceil_div, concatenate
+from sharkrun.export.kernels.dsl.values import F32, INDEX, Size, Value, ceil_div, concatenate
 
 LINE_BYTES = 64
 _LINES_AT_ONCE = 4  # That share a look at the page table, when prefetching.
@@ -71,22 +73,57 @@ class ValueRun:
     ) -> None:
         self._workgroup = workgroup
         self._paging = sequence.paging
+        self._page_run = page_run(sequence)
         self._values = sequence.values(kv_head, start)
         if self._paging.is_quantised:
             self._scales = sequence.value_scales(kv_head, start)
 
-    def load(self, slot: Size, d: int, lanes: int) -> Value:
-        """Loads some dimensions of a position as f32. Those past the head's end are not read."""
+    def prepare(self, dims: Sequence[int]) -> None:
+        """Must come before loads from these dimensions on. It transposes a latent page's keys."""
+        if not self._paging.is_latent:
+            return
         workgroup = self._workgroup
-        num_left = self._paging.head_dim - d
-        mask = workgroup.lane < num_left if num_left < lanes else None
-        stored = self._values.load(slot, d, lanes=lanes, mask=mask)
-        value = workgroup.widen(stored, self._paging.element)
+        first = dims[0] // LANES * LANES
+        width = dims[-1] // LANES * LANES + LANES - first
+        scratch = workgroup.kernel.local(self._page_run * width, F32)
+        self._transposed = scratch.strided(-first, slot=width, dim=1)
+        with workgroup.kernel.loop(first, first + width, LANES) as start:
+            by_dim = []
+            for offset in range(LANES):
+                d = (start + offset).min(self._paging.head_dim - 1)
+                stored = self._values.load(d, 0, lanes=self._page_run)
+                by_dim.append(workgroup.widen(stored, self._paging.element))
+            for slot, vector in enumerate(_transpose(by_dim)):
+                self._transposed[slot, start] = vector
+
+    def load(self, slot: Size, d: int, lanes: int) -> Value:
+        """Loads some dimensions of a position as f32. Lanes past the head's end are of no use."""
+        workgroup = self._workgroup
+        if self._paging.is_latent:
+            value = self._transposed.load(slot, d, lanes=lanes)
+        else:
+            num_left = self._paging.head_dim - d
+            mask = workgroup.lane < num_left if num_left < lanes else None
+            stored = self._values.load(slot, d, lanes=lanes, mask=mask)
+            value = workgroup.widen(stored, self._paging.element)
         return value * self._scales[slot] if self._paging.is_quantised else value
 
     def prefetch(self, slot: Size, dims: Sequence[int]) -> None:
+        if self._paging.is_latent:  # They have just been read as keys.
+            return
         for d in dims[:: LINE_BYTES // (LANES * self._paging.element_bytes)]:
             self._workgroup.prefetch(self._values.buffer, self._values.address(slot, d))
+
+
+def _transpose(vectors: list[Value]) -> list[Value]:
+    """Turns 16 vectors of n lanes into n vectors of 16, by perfect shuffles. n is a power of 2."""
+    num_rows = vectors[0].type.lanes
+    per_vector = LANES // num_rows
+    rows = [concatenate(vectors[at : at + per_vector]) for at in range(0, LANES, per_vector)]
+    for _ in range(num_rows.bit_length() - 1):
+        pairs = list(zip(rows[::2], rows[1::2], strict=True))
+        rows = [a.shuffle(range(odd, 2 * LANES, 2), b) for odd in (0, 1) for a, b in pairs]
+    return rows
 
 
 class SpanPrefetcher:
@@ -106,7 +143,8 @@ class SpanPrefetcher:
         self._span_start = span_start
         paging = sequence.paging
         self._line = LINE_BYTES // paging.element_bytes
-        self._pieces_per_page = ceil_div(2 * paging.keys_size, _LINES_AT_ONCE * self._line)
+        head_size = paging.num_parts * paging.keys_size
+        self._pieces_per_page = ceil_div(head_size, _LINES_AT_ONCE * self._line)
         # A page longer than a span is long enough for the hardware's own prefetcher.
         num_pieces = SPAN // paging.page_size * self._pieces_per_page
         self._num_pieces = (span_start <= sequence.position).where(

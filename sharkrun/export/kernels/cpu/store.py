@@ -54,10 +54,12 @@ def rotate_and_store(
                 workgroup.write(query, piece.strip, piece.numbers)
         with kernel.loop(0, num_kv_heads) as kv_head:
             key = heads.at(kv_head + op.num_heads)
-            value = heads.at(kv_head + (op.num_heads + num_kv_heads))
-            keys = _pieces(workgroup, parts, key, sequence.position)
-            values = _pieces(workgroup, segments(head_dim, None), value, sequence.position)
-            _store_head(workgroup, sequence, kv_head, keys, values)
+            pieces = _pieces(workgroup, parts, key, sequence.position)
+            _store_key(workgroup, sequence, kv_head, pieces)
+            if not op.paging.is_latent:
+                value = heads.at(kv_head + (op.num_heads + num_kv_heads))
+                pieces = _pieces(workgroup, segments(head_dim, None), value, sequence.position)
+                _store_value(workgroup, sequence, kv_head, pieces)
 
 
 class _Piece(NamedTuple):
@@ -85,25 +87,25 @@ def _pieces(
     return pieces
 
 
-def _store_head(
-    workgroup: CpuWorkgroup,
-    sequence: PagedSequence,
-    kv_head: Value,
-    key: list[_Piece],
-    value: list[_Piece],
+def _store_key(
+    workgroup: CpuWorkgroup, sequence: PagedSequence, kv_head: Value, key: list[_Piece]
 ) -> None:
-    paging = sequence.paging
-    place = kv_head, sequence.position
-    if paging.is_quantised:
-        key = _scaled(key, sequence.key_scales(*place))
-        value = _scaled(value, sequence.value_scales(*place))
-    keys = sequence.keys(*place)
+    if sequence.paging.is_quantised:
+        key = _scaled(key, sequence.key_scales(kv_head, sequence.position))
+    keys = sequence.keys(kv_head, sequence.position)
     for first_dim, strip, numbers in key:
-        stored = workgroup.narrow(numbers, paging.element)
+        stored = workgroup.narrow(numbers, sequence.paging.element)
         workgroup.scatter(keys.buffer, keys.address(first_dim), keys.strides["dim"], strip, stored)
-    values = sequence.values(*place).at(0)
+
+
+def _store_value(
+    workgroup: CpuWorkgroup, sequence: PagedSequence, kv_head: Value, value: list[_Piece]
+) -> None:
+    if sequence.paging.is_quantised:
+        value = _scaled(value, sequence.value_scales(kv_head, sequence.position))
+    values = sequence.values(kv_head, sequence.position).at(0)
     for first_dim, strip, numbers in value:
-        stored = workgroup.narrow(numbers, paging.element)
+        stored = workgroup.narrow(numbers, sequence.paging.element)
         workgroup.write(values.starting_at(first_dim), strip, stored)
 
 

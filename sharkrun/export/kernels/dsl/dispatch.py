@@ -10,6 +10,7 @@ The MLIR has three parts, and size arithmetic is copied into each one that needs
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -224,6 +225,12 @@ util.func private @{self.name}({_join([f"{name(a)}: {a.type}" for a in self._arg
     : ({_join(list(map(sized, operands)))}) -> ({_join(made)})
 util.return {_join([f"{name(each)}_out" for each in self._results])} : {returned}
 }}"""
+
+
+def local_bytes(mlir: str) -> int:
+    """Adds up the memory that a kernel has taken with `Kernel.local`, with room to align each."""
+    found = re.findall(r"memref\.alloc\(\).*memref<(\d+)x(\w+),", mlir)
+    return sum(int(size) * Type(element).bits // 8 + 64 for size, element in found)
 
 
 def _join(items: Sequence[object]) -> str:

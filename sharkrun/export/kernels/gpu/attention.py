@@ -53,8 +53,9 @@ from sharkrun.export.kernels.common.spans import (
     SoftmaxState,
     Spans,
     StoredSoftmaxState,
+    capped,
+    denominator,
     num_spans,
-    softmax_scale,
     span_states,
 )
 from sharkrun.export.kernels.dsl.builder import Variable
@@ -80,6 +81,7 @@ def attend(
     cache: Buffer,
     rows: Buffer,
     layer: Value,
+    sinks: Buffer | None,
     out: Buffer,
 ) -> None:
     """The prefill kernel. The grid is (KV head, tile)."""
@@ -105,8 +107,7 @@ def attend(
         running_factors = exchange.at(0)
         new_factors = exchange.at(1)
         running = SoftmaxState(workgroup, [kernel.variable(0.0) for _ in tile.acc_elements()])
-        earliest = first_visible(tile.position(kernel.constant(0, I32)), op.window).to(INDEX)
-        with kernel.loop(earliest // SPAN * SPAN, last_position + 1, SPAN) as span_start:
+        with kernel.loop(tile.earliest // SPAN * SPAN, last_position + 1, SPAN) as span_start:
             new_acc = tile.attend_to_span(span_start)
             # This is no loop: a tile has at most 128 queries, and thread i takes query i.
             for query in workgroup.distribute(tile_size):
@@ -125,7 +126,8 @@ def attend(
         workgroup.barrier()
         sums = exchange.at(0)
         for query in workgroup.distribute(tile_size):
-            sums[query] = running.sum
+            head = tile.token_and_head(query) % op.num_heads
+            sums[query] = denominator(workgroup, op, sinks, head, running.max, running.sum)
         workgroup.barrier()
         output = out.shaped(token_and_head=None, dim=head_dim)
         for (d, query), acc in zip(tile.acc_elements(), running.acc, strict=True):
@@ -236,6 +238,7 @@ class _QueryTile:
         self.padded_dim = ceil_div(self.head_dim, self.k_step) * self.k_step
         is_padded = self.head_dim != self.padded_dim
         self.pages = PageReader(unit, sequence, kv_head, self.k_per_thread, is_padded)
+        self.earliest = first_visible(self.position(kernel.constant(0, I32)), op.window).to(INDEX)
 
         # Where each fragment starts. The waves (CUDA's warps) take turns at the rows of A, which
         # are positions in step 1 and dimensions in step 3. Every wave takes all the queries.
@@ -337,7 +340,7 @@ class _QueryTile:
             # If the query sees none of the span, its probs must be 0, not exp(LOWEST - LOWEST).
             span_max = self.span_max(query).max(LOWEST / 2)
             probs = [
-                workgroup.exp((score - span_max) * softmax_scale(self.op))
+                workgroup.exp((score - span_max) * self.op.softmax_scale)
                 for score in self._masked_scores(span_start, query, chunk)
             ]
             self.chunk_sum.buffer[item] = fold(probs, Value.__add__)
@@ -358,6 +361,7 @@ class _QueryTile:
         if self.query_scales:
             scale = self.query_scales[query]
             scores = [score * scale for score in scores]
+        scores = [capped(self.workgroup, self.op, score) for score in scores]
         return [
             ((first <= at) & (last >= at)).where(score, LOWEST) for at, score in enumerate(scores)
         ]
@@ -366,11 +370,12 @@ class _QueryTile:
         """Step 3: acc[dim, query] = V.T @ probs."""
         unit = self.unit
         sums = unit.zeros(len(self.dim_fragments), len(self.query_fragments))
+        earliest = self.earliest if self.op.window else None
         with self.kernel.loop(0, SPAN, self.k_step) as step_start:
             offset = step_start + unit.part * self.k_per_thread
             position = span_start + offset.to(INDEX)
             a = [
-                [self.pages.load_values(first + row, position) for row in unit.rows]
+                [self.pages.load_values(first + row, position, earliest) for row in unit.rows]
                 for first in self.dim_fragments
             ]
             unit.multiply(a, self._load_b(self.probs, offset), sums)

@@ -423,4 +423,4 @@ def _store(
     for tile, parts in output_tiles:
         output = tile * TILE + column
         with workgroup.kernel.when((row < end_row) & (output < job.matrix.outputs)):
-            job.epilogue(workgroup, row.to(INDEX), Strip(output, output, None), parts)
+            job.epilogue(workgroup, band, row.to(INDEX), Strip(output, output, None), parts)

@@ -85,6 +85,8 @@ def rotate_and_store(
                 stored = rounded(numbers, partial(sequence.key_scales, *place))
                 for d, key in zip(dims, stored, strict=True):
                     keys[0, d] = key
+            if paging.is_latent:
+                continue
             with kernel.when(head >= first_value_head):
                 place = head - first_value_head, sequence.position
                 values = sequence.values(*place)
