@@ -15,6 +15,7 @@ from sharkrun.export.kernels.common import (
     lookup,
     lora,
     norm,
+    per_token,
     recurrent,
     routing,
     saved_modules,
@@ -83,6 +84,8 @@ _Kernels = dict[type[ops.Stage], Callable[..., None]]
 _SHARED: _Kernels = {
     ops.Take: lookup.take,
     ops.AddPositions: lookup.add_positions,
+    ops.AtPositions: lookup.at_positions,
+    ops.PerToken: per_token.run,
     ops.Concatenate: lookup.concatenate,
     ops.Convolve: recurrent.convolve,
     ops.Recur: recurrent.recur,

@@ -7,14 +7,16 @@ Activations are f32 [tokens, width]. `sharkrun.bundle.signature` lays out the i3
 from sharkrun.export.ops.attention import Attend, CacheOp, Paging, RotateAndStore
 from sharkrun.export.ops.base import Op, RowWise, Shapes, Stage, tracer
 from sharkrun.export.ops.history import StoreTokens
-from sharkrun.export.ops.lookup import AddPositions, Embed, Take
+from sharkrun.export.ops.lookup import AddPositions, AtPositions, Embed, Take
 from sharkrun.export.ops.norm import Norm
+from sharkrun.export.ops.per_token import PerToken
 from sharkrun.export.ops.projection import Concatenate, Project
 from sharkrun.export.ops.recurrent import Convolve, Recur, StateLayout
 from sharkrun.export.ops.sampling import Select
 
 __all__ = [
     "AddPositions",
+    "AtPositions",
     "Attend",
     "CacheOp",
     "Concatenate",
@@ -23,6 +25,7 @@ __all__ = [
     "Norm",
     "Op",
     "Paging",
+    "PerToken",
     "Project",
     "Recur",
     "RotateAndStore",

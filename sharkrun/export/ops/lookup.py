@@ -47,6 +47,19 @@ class AddPositions(RowWise):
 
 
 @dataclass(frozen=True)
+class AtPositions(Op):
+    """Gives row `position` of a table for each token. `x` only says how many tokens there are."""
+
+    def results(self, *arguments: Any) -> Shapes:
+        x, _, table = arguments
+        return [((x.shape[0], table.shape[1]), "f32")]
+
+    def eager(self, x: Tensor, rows: Tensor, table: Tensor) -> Tensor:
+        positions, _ = locate_tokens(rows, len(x))
+        return table[positions]
+
+
+@dataclass(frozen=True)
 class Take(Op):
     """Gathers the activations of the tokens whose logits are wanted."""
 

@@ -13,8 +13,10 @@ from sharkrun.bundle.signature import BAND, PICKED_WIDTH, READ_WORDS, Penalty, P
 from sharkrun.export import ops
 from sharkrun.export.dtypes import DTYPES, FLOATS
 from sharkrun.export.ops import experts, lora, probes, tensor_parallel
+from sharkrun.export.per_token import per_token
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.quantise import Quantised, QuantisedFormat, Quantiser
+from tests.export.kernels import programs
 
 F32_TOLERANCE = 2e-5
 SHORT_SUM_TOLERANCE = 3e-6  # For ops that add up only a few terms.
@@ -367,6 +369,17 @@ def stored_tokens():
     return Case(ops.StoreTokens(37), [call], {0: 1, 1: 1, 2: 2, 3: 1}, 0)
 
 
+def per_token_programs():
+    made = {}
+    for function in programs.PROGRAMS:
+        op = per_token(function, *programs.widths_of(function), label=function.__name__)
+        calls = [programs.arguments_for(function, num_rows) for num_rows in (3, 1)]
+        dynamic = {index: 1 for index, each in enumerate(calls[0]) if each.ndim == 2}
+        made[f"per_token_{function.__name__}"] = Case(op, calls, dynamic, SHORT_SUM_TOLERANCE)
+    call = torch.randn(5, 3), i32([[0, 2, 4], [2, 7, 1]]), torch.randn(10, 37)
+    return made | {"positions_at": Case(ops.AtPositions(), [call], {0: 1, 1: 2}, 0)}
+
+
 @functools.cache
 def cases(order):
     """Every case by name, for weights and pages in this order ("cpu" or "gpu").
@@ -440,6 +453,7 @@ def cases(order):
     made["attend_outliers"] = outlier_queries(order)
     made |= saved_modules()
     made |= mixer_cases(order)
+    made |= per_token_programs()
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")

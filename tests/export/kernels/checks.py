@@ -23,7 +23,7 @@ ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 ON_VULKAN = {
     "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take|select_large"
     "|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
-    "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state",
+    "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state|per_token",
     "emulated-mma": "project_(f16_gated|q8_odd_few)|attend_f16",
     "emulated-mfma": "project_(bf16|outliers_q4)_few|attend_bf16_window_few",
     "emulated-wmma3": "project_f16_gated_few",

@@ -6,10 +6,10 @@ lanes along the columns. The f32 tensors are all [row][column].
 
 from sharkrun.bundle.signature import Pick, Picked
 from sharkrun.export.kernels.common.paged import position_of, row_of
-from sharkrun.export.kernels.dsl.memory import Buffer
+from sharkrun.export.kernels.dsl.memory import Buffer, View
 from sharkrun.export.kernels.dsl.values import INDEX, Value
 from sharkrun.export.kernels.dsl.workgroup import Workgroup
-from sharkrun.export.ops import AddPositions, Concatenate, Take
+from sharkrun.export.ops import AddPositions, AtPositions, Concatenate, Take
 
 
 def token_at(vocab_size: int, tokens: Buffer, previous: Buffer, row: Value) -> Value:
@@ -34,11 +34,25 @@ def add_positions(
 ) -> None:
     """Adds row `position` of a learned table to each token."""
     (token,) = workgroup.grid(x.size(0))
-    position = position_of(rows, row_of(workgroup, rows, token), token)
-    position = position.clamp(0, table.fixed(0) - 1).to(INDEX)
+    entry = _entry_for(workgroup, token, rows, table)
     with workgroup.across(x.fixed(1)) as strip:
-        total = workgroup.read(x.row(token), strip) + workgroup.read(table.row(position), strip)
+        total = workgroup.read(x.row(token), strip) + workgroup.read(entry, strip)
         workgroup.write(out.row(token), strip, total)
+
+
+def at_positions(
+    workgroup: Workgroup, op: AtPositions, x: Buffer, rows: Buffer, table: Buffer, out: Buffer
+) -> None:
+    """Copies row `position` of a table for each token."""
+    (token,) = workgroup.grid(x.size(0))
+    entry = _entry_for(workgroup, token, rows, table)
+    with workgroup.across(table.fixed(1)) as strip:
+        workgroup.write(out.row(token), strip, workgroup.read(entry, strip))
+
+
+def _entry_for(workgroup: Workgroup, token: Value, rows: Buffer, table: Buffer) -> View:
+    position = position_of(rows, row_of(workgroup, rows, token), token)
+    return table.row(position.clamp(0, table.fixed(0) - 1).to(INDEX))
 
 
 def concatenate(workgroup: Workgroup, op: Concatenate, *buffers: Buffer) -> None:

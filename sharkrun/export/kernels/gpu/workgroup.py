@@ -36,7 +36,7 @@ class GpuWorkgroup(Workgroup):
             # registers, for an occupancy that these kernels never reach.
             self.kernel.attributes.append(f"nvvm.minctasm = {max(256 // threads, 1)} : i32")
         # Reductions of one size and type reuse the same shared memory.
-        self._exchange = functools.cache(self.kernel.local)
+        self.exchange = functools.cache(self.kernel.local)
 
     def grid(self, *counts: Size) -> list[Value]:
         coordinates = self.kernel.grid(*counts)
@@ -83,7 +83,7 @@ class GpuWorkgroup(Workgroup):
         self.barrier()
 
     def reduce(self, value: Value, combine: Combine) -> Value:
-        partials = self._exchange(_NUM_PARTIALS, value.type)
+        partials = self.exchange(_NUM_PARTIALS, value.type)
         self._reduce_columns(value, combine, partials, 0)
         return fold([partials[at] for at in range(_NUM_PARTIALS)], combine)
 
@@ -92,7 +92,7 @@ class GpuWorkgroup(Workgroup):
 
     def _reduce_columns(self, value: Value, combine: Combine, into: Buffer, start: Size) -> None:
         """The first stage of a reduction."""
-        per_thread = self._exchange(self.width, value.type)
+        per_thread = self.exchange(self.width, value.type)
         per_thread[self.lane] = value
         self.barrier()
         for lane in self.distribute(_NUM_PARTIALS):

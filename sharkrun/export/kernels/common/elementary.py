@@ -1,0 +1,74 @@
+"""The functions that a per-token program calls, on f32 scalars or vectors.
+
+Those that a device may lack are built from `Workgroup.exp` and short series. Each is within a few
+units in the last place, except `erf`, whose absolute error is below 4e-7.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+
+from sharkrun.export.kernels.dsl.values import F32, Value
+from sharkrun.export.kernels.dsl.workgroup import Workgroup
+
+# Abramowitz and Stegun, formula 7.1.26.
+_ERF_SCALE = 0.3275911
+_ERF_COEFFICIENTS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+
+
+def _polynomial(workgroup: Workgroup, x: Value, coefficients: Sequence[float]) -> Value:
+    """The coefficients start with that of x**0."""
+    total = workgroup.fma(x, coefficients[-1], coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
+        total = workgroup.fma(total, x, coefficient)
+    return total
+
+
+def expm1(workgroup: Workgroup, x: Value) -> Value:
+    series = x * _polynomial(workgroup, x, [1 / math.factorial(n) for n in range(1, 9)])
+    return (x.math("absf") < 0.5).where(series, workgroup.exp(x) - 1.0)
+
+
+def log1p(workgroup: Workgroup, x: Value) -> Value:
+    """Near 0 it is 2 atanh(x / (2 + x))."""
+    s = x / (x + 2.0)
+    series = s * _polynomial(workgroup, s * s, [2 / n for n in range(1, 16, 2)])
+    return (x.math("absf") < 0.5).where(series, (x + 1.0).math("log"))
+
+
+def tanh(workgroup: Workgroup, x: Value) -> Value:
+    grown = expm1(workgroup, x.clamp(-10.0, 10.0) * 2.0)
+    return grown / (grown + 2.0)
+
+
+def erf(workgroup: Workgroup, x: Value) -> Value:
+    t = 1.0 / workgroup.fma(x.math("absf"), _ERF_SCALE, 1.0)
+    tail = t * _polynomial(workgroup, t, _ERF_COEFFICIENTS) * workgroup.exp(x * x * -1.0)
+    return (x < 0.0).where(tail - 1.0, 1.0 - tail)
+
+
+def functions(workgroup: Workgroup) -> dict[str, Callable[..., Value]]:
+    """Returns an emitter for each of the op's `FUNCTIONS`."""
+    one = workgroup.kernel.constant(1.0, F32)
+    return {
+        "add": operator.add,
+        "sub": operator.sub,
+        "mul": operator.mul,
+        "div": operator.truediv,
+        "maximum": Value.max,
+        "minimum": Value.min,
+        "lt": lambda a, b: (a < b).where(one, 0.0),
+        "le": lambda a, b: (a <= b).where(one, 0.0),
+        "eq": lambda a, b: (a == b).where(one, 0.0),
+        "where": lambda condition, yes, no: (condition == 0.0).where(no, yes),
+        "abs": lambda x: x.math("absf"),
+        "floor": lambda x: x.math("floor"),
+        "sqrt": lambda x: x.math("sqrt"),
+        "exp": workgroup.exp,
+        "expm1": lambda x: expm1(workgroup, x),
+        "log": lambda x: x.math("log"),
+        "log1p": lambda x: log1p(workgroup, x),
+        "tanh": lambda x: tanh(workgroup, x),
+        "erf": lambda x: erf(workgroup, x),
+        "silu": lambda x: x / (1.0 + workgroup.exp(x * -1.0)),
+    }
