@@ -7,7 +7,8 @@ step and a pool of pages. Each result adds a token, until the sequence finishes.
 
 Computed pages are cached under a hash of the tokens up to them, and a sequence starts from whatever
 it finds under its hashes. That one mechanism is the prefix cache, the sharing between choices,
-and the return from preemption.
+and the return from preemption. Window layers and recurrent layers keep a second pool beside the
+pages, under the same hashes: see hybrid_cache.py.
 
 A policy orders the waiting queue. Once admitted, a sequence preempts only those admitted after it,
 and the oldest always fits the pool. So it advances, and so in turn does every other. Whatever the

@@ -58,7 +58,7 @@ class DecodeScheduler:
         """Adds a row of one token for each ready sequence. Drafts get the rest of the budget."""
         chosen = self._choose(ready, budget)
         self._num_skips = self._num_skips + 1 if self._skipped else 0
-        draft_budget = budget - len(ready)
+        draft_budget = min(budget - len(ready), self._cache.max_drafted)
         if draft_budget <= 0 or not any(drafts.values()):
             plan.add_decodes(chosen)
             return
@@ -92,14 +92,14 @@ class DecodeScheduler:
         cache = self._cache
         draft = drafts.get((sequence.request.task_id, sequence.choice), ())
         stop = min(start + len(draft), start + budget, sequence.max_length - 1)
-        while len(sequence.pages) * cache.page_size < stop and cache.device.num_free:
+        while len(sequence.pages) * cache.page_size < stop and cache.can_append(sequence):
             cache.append_page(sequence)
         stop = min(stop, len(sequence.pages) * cache.page_size)
         return tuple(draft[: stop - start])
 
     def _grow(self, sequence: Sequence) -> bool:
         """Gives it one more page. The newest sequence has to wait, and later preempts itself."""
-        while not self._cache.device.num_free:
+        while not self._cache.can_append(sequence):
             if not self._preempt_newest(sequence):
                 return False
         self._cache.append_page(sequence)

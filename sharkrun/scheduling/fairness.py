@@ -279,7 +279,7 @@ class Fairness:
         for sequence, num_of_request, _ in ranked:
             user = sequence.group.usage
             user_slots[user] += 1
-            if sequence in running:
+            if sequence in running and not sequence.is_stuck:
                 holders.append(_Holder(sequence, user_slots[user], num_of_request))
         holders.sort(key=lambda each: (each.sequence.request.priority, each.user_slots))
         return holders[::-1]

@@ -10,15 +10,17 @@ has been emitted.
 """
 
 import itertools
+import sys
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from sharkrun.scheduling.page_hashes import hash_of_page, page_hashes, partial_page
-from sharkrun.scheduling.page_pool import PagePool
+from sharkrun.scheduling.plan import Plan
 from sharkrun.scheduling.sequences import PartialPage, Sequence, SequenceGroup
 from sharkrun.scheduling.tasks import Load, Location, Stats, Transfer
+from sharkrun.scheduling.tiered_pool import PoolSize, TieredPool
 
 
 class _PendingPage(NamedTuple):
@@ -28,20 +30,27 @@ class _PendingPage(NamedTuple):
     waiters: list[Sequence]
 
 
-class _Match(NamedTuple):
+class Match(NamedTuple):
     """The leading pages of a sequence that are in memory."""
 
     num_shared: int  # First come this many of its group's shared pages.
     hits: list[bytes]  # Then those with these hashes.
+    num_trimmed: int = 0  # So many more are cached, but it cannot resume after them.
+
+    @property
+    def num_pages(self) -> int:
+        return self.num_shared + len(self.hits)
 
 
 class PageCache:
-    def __init__(
-        self, num_pages: int, page_size: int, host_pages: int, has_disk: bool, stats: Stats
-    ) -> None:
+    """The cache of a model whose layers all keep full pages. `HybridCache` adds a second pool."""
+
+    has_partial_pages = True
+    max_admitted = sys.maxsize  # Sequences.
+
+    def __init__(self, size: PoolSize, page_size: int, has_disk: bool, stats: Stats) -> None:
         self.page_size = page_size
-        self._num_pages = num_pages
-        self._num_host_pages = host_pages
+        self._size = size
         self._has_disk = has_disk
         self._stats = stats
         self.num_lookups = 0  # How many pages admission has looked for: a measure of its work.
@@ -49,15 +58,19 @@ class PageCache:
 
     def clear(self) -> None:
         """Empties the device and the host. No sequence may be holding a page."""
-        self.device = PagePool(self._num_pages)
-        self.host = PagePool(self._num_host_pages)
         self.transfers: list[Transfer] = []  # For the next task.
+        self.full = TieredPool(self._size, self.transfers, self._stats)
+        self.device = self.full.device
+        self.host = self.full.host
         self.loads: list[Load] = []  # For the next task.
         self.unblocked: list[Sequence] = []  # They waited for a prefix, and need wait no more.
         self._open_loads: set[Load] = set()
         self._pending: dict[bytes, _PendingPage] = {}  # By hash.
         # How many free pages some waiting sequences need. Any admission can change that.
         self._num_needed: dict[Sequence, int] = {}
+
+    def counts(self) -> dict[str, int]:
+        return self.full.counts()
 
     # Admission
 
@@ -94,10 +107,14 @@ class PageCache:
             self._count_needed(sequence, self._match_prefix(sequence))
         return not self.is_known_not_to_fit(sequence)
 
-    def count_victims(self, sequence: Sequence, victims: Iterable[Sequence]) -> int | None:
+    def count_victims(self, sequence: Sequence, victims: list[Sequence]) -> int | None:
         """Says how many of these, in order, must leave for it to fit. None if all are too few."""
+        return self._count_victims(sequence, self._match_prefix(sequence), victims)
+
+    def _count_victims(
+        self, sequence: Sequence, match: Match, victims: list[Sequence]
+    ) -> int | None:
         device = self.device
-        match = self._match_prefix(sequence)
         num_missing = self._count_needed(sequence, match) - device.num_free
         if num_missing <= 0:
             return 0
@@ -116,19 +133,25 @@ class PageCache:
 
     def admit(self, sequence: Sequence) -> bool:
         """Gives it pages for all its tokens, cached ones first. False if too few are free."""
-        group = sequence.group
-        num_shared, hits = match = self._match_prefix(sequence)
+        match = self._match_prefix(sequence)
         num_spare = self.device.num_free - self._count_needed(sequence, match)
-        if num_spare < 0:
+        if self.is_known_not_to_fit(sequence):
             return False
         self._num_needed.clear()
+        self._give_pages(sequence, match, num_spare)
+        self._mark_pending(sequence)
+        return True
 
-        num_cached = num_shared + len(hits)
+    def _give_pages(self, sequence: Sequence, match: Match, num_spare: int) -> None:
+        group = sequence.group
+        num_shared = match.num_shared
+        num_cached = match.num_pages
         partial = self._find_partial(sequence, num_cached, num_spare)
         pages = group.shared_pages[:num_shared]
-        pages.extend(self._acquire_cached(hits, partial))
+        pages.extend(self.full.acquire(match.hits, partial.hash if partial else None))
         self.forget_saved(sequence)
-        pages.extend([self._allocate() for _ in range(self._num_pages_of(sequence) - len(pages))])
+        num_fresh = self._num_pages_of(sequence) - len(pages)
+        pages.extend([self.full.allocate() for _ in range(num_fresh)])
 
         # The references to the hits within the prompt pass to the group.
         sequence.num_shared = min(num_cached, len(group.prompt) // self.page_size)
@@ -139,14 +162,12 @@ class PageCache:
         sequence.computed = partial.end if partial else num_cached * self.page_size
         sequence.planned = sequence.computed
         sequence.num_published = num_cached
-        self._mark_pending(sequence)
-        return True
 
     def start_load(self, sequence: Sequence) -> Load | None:
         """Asks the disk for the pages that follow a newly admitted sequence's hit in memory."""
         first, offset = divmod(sequence.computed, self.page_size)
         hashes = self._page_hashes(sequence, first, sequence.first_logit // self.page_size)
-        if not self._has_disk or sequence.group.is_private or offset or not hashes:
+        if not self._uses_disk(sequence) or offset or not hashes:
             return None
         transfers = []
         for page_hash, page in zip(hashes, sequence.pages[first:], strict=False):
@@ -157,21 +178,50 @@ class PageCache:
         self._open_loads.add(load)
         return load
 
-    def end_load(self, load: Load, count: int) -> None:
-        """Caches the first `count` pages of a load, which arrived."""
+    def end_load(self, load: Load, count: int, sequence: Sequence | None) -> Load | None:
+        """Caches the first `count` pages of a load, which arrived.
+
+        The sequence, if it still waits, skips them. Returns any further load that it must wait for.
+        """
         if load not in self._open_loads:  # It is from before `clear`.
-            return
+            return None
         self._open_loads.remove(load)
         for source, destination in load.transfers[:count]:
             self.device.add_hash(destination.page, source.page)
         for _, destination in reversed(load.transfers):
             self.device.release(destination.page)
         self._stats.disk_hit_pages += count
+        if sequence:
+            self._skip_loaded(sequence, count)
+        return None
+
+    def _skip_loaded(self, sequence: Sequence, count: int) -> None:
+        sequence.computed += count * self.page_size
+        sequence.planned = sequence.computed
+        self.publish(sequence)
+
+    def _uses_disk(self, sequence: Sequence) -> bool:
+        return self._has_disk and not sequence.group.is_private
 
     # While a sequence runs
 
+    def can_append(self, sequence: Sequence) -> bool:
+        return self.device.num_free > 0
+
     def append_page(self, sequence: Sequence) -> None:
-        sequence.pages = sequence.pages + array("i", [self._allocate()])  # Rows keep the old table.
+        page = self.full.allocate()
+        sequence.pages = sequence.pages + array("i", [page])  # Rows keep the old table.
+
+    @property
+    def max_drafted(self) -> int:
+        """The most draft tokens that this step can take, as far as they need more than pages."""
+        return sys.maxsize
+
+    def prepare_rows(self, plan: Plan) -> None:
+        """Gives the rows of a finished plan whatever they need beside their pages."""
+
+    def end_draft(self, sequence: Sequence) -> None:
+        """Undoes what a draft's rejected tokens did. In pages, they are simply overwritten."""
 
     def publish(self, sequence: Sequence) -> None:
         """Puts its newly computed pages in the prefix cache, and unblocks any who wait for them."""
@@ -182,7 +232,7 @@ class PageCache:
             page = sequence.pages[index]
             page_hash = hash_of_page(sequence, index, self.page_size)
             is_new = self.device.add_hash(page, page_hash)
-            if is_new and self._has_disk and not group.is_private:
+            if is_new and self._uses_disk(sequence):
                 on_disk = Location("disk", page_hash)
                 self.transfers.append(Transfer(Location("device", page), on_disk))
             if sequence.pending_hashes:
@@ -208,13 +258,8 @@ class PageCache:
         if sequence.saved_partial:
             hashes.append(sequence.saved_partial.hash)
         for page, page_hash in zip(sequence.pages[first:], hashes, strict=False):
-            if self.device.ref_counts[page] > 1:
-                continue
-            if page_hash in self.host.page_by_hash:
-                sequence.swapped_pages.append(self.host.retain(self.host.page_by_hash[page_hash]))
-            elif self.host.num_free:
-                sequence.swapped_pages.append(self._copy_to_host(page, [page_hash]))
-                self._stats.swapped_pages += 1
+            if (host_page := self.full.swap_out(page, page_hash)) is not None:
+                sequence.swapped_pages.append(host_page)
 
     def release_swapped(self, sequence: Sequence) -> None:
         """Frees its pages on the host. They stay cached until they are evicted."""
@@ -254,7 +299,7 @@ class PageCache:
 
     def touch_on_disk(self, sequence: Sequence) -> None:
         """Marks an ending sequence's pages as just used, but for those that other choices hold."""
-        if self._has_disk and sequence.is_admitted and not sequence.group.is_private:
+        if sequence.is_admitted and self._uses_disk(sequence):
             first = _drop_share(dict(sequence.group.share_counts), sequence.num_shared)
             for page_hash in reversed(self._page_hashes(sequence, first, sequence.num_published)):
                 on_disk = Location("disk", page_hash)
@@ -266,10 +311,8 @@ class PageCache:
         if group.fork_page:
             self._remove_hashes([group.fork_page.hash])
 
-    def _remove_hashes(self, hashes: Iterable[bytes]) -> None:
-        for page_hash in hashes:
-            self.device.remove_hash(page_hash)
-            self.host.remove_hash(page_hash)
+    def _remove_hashes(self, hashes: Collection[bytes]) -> None:
+        self.full.remove_hashes(hashes)
 
     # Hashes and lookups
 
@@ -278,16 +321,15 @@ class PageCache:
 
     def _own_partial(self, sequence: Sequence) -> PartialPage | None:
         """Hashes its last computed page for it alone, so that it can drop the hash on return."""
+        if not self.has_partial_pages:
+            return None
         salt = b"%d" % sequence.submit_order
         return partial_page(sequence, sequence.computed, self.page_size, salt)
 
     def _num_pages_of(self, sequence: Sequence) -> int:
         return -(-sequence.length // self.page_size)
 
-    def _is_cached(self, page_hash: bytes) -> bool:
-        return page_hash in self.device.page_by_hash or page_hash in self.host.page_by_hash
-
-    def _match_prefix(self, sequence: Sequence) -> _Match:
+    def _match_prefix(self, sequence: Sequence) -> Match:
         """Finds the leading run of its pages that is in memory.
 
         A token whose logits are wanted has to be computed, so reuse stops before the first one.
@@ -296,9 +338,9 @@ class PageCache:
         num_shared = min(len(sequence.group.shared_pages), num_reusable)
         hashes = self._page_hashes(sequence, num_shared, num_reusable)
         self.num_lookups += len(hashes)
-        return _Match(num_shared, list(itertools.takewhile(self._is_cached, hashes)))
+        return Match(num_shared, list(itertools.takewhile(self.full.is_cached, hashes)))
 
-    def _count_needed(self, sequence: Sequence, match: _Match) -> int:
+    def _count_needed(self, sequence: Sequence, match: Match) -> int:
         """Counts the free pages that admitting it would take. A hit on a page in use takes none."""
         device = self.device
         num_in_use = sum(device.page_by_hash.get(each) in device.ref_counts for each in match.hits)
@@ -308,8 +350,7 @@ class PageCache:
     def _last_coming(self, sequence: Sequence) -> bytes | None:
         """Returns the last of the pages that it needs next and that others are going to compute."""
         group = sequence.group
-        num_shared, hits = self._match_prefix(sequence)
-        first = num_shared + len(hits)
+        first = self._match_prefix(sequence).num_pages
         missing = self._page_hashes(sequence, first, sequence.first_logit // self.page_size)
         num_common = (len(group.prompt) - 1) // self.page_size - first  # With the other choices.
         if group.fork_page and not group.scorer and num_common >= 0:
@@ -327,7 +368,8 @@ class PageCache:
         group = sequence.group
         fork = None if group.scorer else group.fork_page  # A scorer needs the prompt's logits.
         for partial in (sequence.saved_partial, fork):
-            if partial and partial.end // self.page_size == index and self._is_cached(partial.hash):
+            is_next = partial and partial.end // self.page_size == index
+            if partial and is_next and self.full.is_cached(partial.hash):
                 # An evictable source counts as free, so holding it for the copy takes a spare page.
                 page = self.device.page_by_hash.get(partial.hash)
                 if num_spare or page is None or page in self.device.ref_counts:
@@ -342,64 +384,17 @@ class PageCache:
         if fork and sequence.computed < fork.end:
             hashes.append(fork.hash)
         for page_hash in hashes:
-            if page_hash not in self._pending and not self._is_cached(page_hash):
+            if page_hash not in self._pending and self._is_worth_announcing(page_hash):
                 sequence.pending_hashes[page_hash] = None
                 self._pending[page_hash] = _PendingPage(sequence, [])
+
+    def _is_worth_announcing(self, page_hash: bytes) -> bool:
+        return not self.full.is_cached(page_hash)
 
     def _resolve_pending(self, sequence: Sequence, page_hash: bytes) -> None:
         if page_hash in sequence.pending_hashes:
             del sequence.pending_hashes[page_hash]
             self.unblocked += self._pending.pop(page_hash).waiters
-
-    # Allocation and copies
-
-    def _acquire_cached(self, hits: list[bytes], partial: PartialPage | None) -> list[int]:
-        """Returns a device page for each hit: the cached page itself, or else a copy of it."""
-        # Retain every source first, since allocating a page can evict from the device and the host.
-        sources = [self._retain(page_hash) for page_hash in hits]
-        partial_source = self._retain(partial.hash) if partial else None
-
-        pages = []
-        for page_hash, source in zip(hits, sources, strict=True):
-            page = source.page if source.tier == "device" else self._copy_to_device(source)
-            self.device.add_hash(page, page_hash)
-            pages.append(page)
-        if partial_source:
-            pages.append(self._copy_to_device(partial_source))
-            pool = self.device if partial_source.tier == "device" else self.host
-            pool.release(partial_source.page)
-        for source in reversed(sources):
-            if source.tier == "host":
-                self.host.release(source.page)
-        return pages
-
-    def _retain(self, page_hash: bytes) -> Location:
-        if page_hash in self.device.page_by_hash:
-            return Location("device", self.device.retain(self.device.page_by_hash[page_hash]))
-        return Location("host", self.host.retain(self.host.page_by_hash[page_hash]))
-
-    def _allocate(self) -> int:
-        """Takes a device page. What it had cached moves to the host, if there is room."""
-        page, evicted = self.device.take()
-        if evicted and self.host.num_free:
-            unsaved = [each for each in evicted if each not in self.host.page_by_hash]
-            if unsaved:
-                self.host.release(self._copy_to_host(page, unsaved))
-        return page
-
-    def _copy_to_device(self, source: Location) -> int:
-        page = self._allocate()
-        self.transfers.append(Transfer(source, Location("device", page)))
-        if source.tier == "host":
-            self._stats.host_hit_pages += 1
-        return page
-
-    def _copy_to_host(self, page: int, hashes: list[bytes]) -> int:
-        host_page, _ = self.host.take()
-        for page_hash in hashes:
-            self.host.add_hash(host_page, page_hash)
-        self.transfers.append(Transfer(Location("device", page), Location("host", host_page)))
-        return host_page
 
 
 def _drop_share(share_counts: dict[int, int], num_shared: int) -> int:

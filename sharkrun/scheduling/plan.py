@@ -1,10 +1,11 @@
 """The rows of a task while it is being filled, and what `commit` needs to know of them."""
 
 import functools
+from collections import abc
 from dataclasses import dataclass, field
 
 from sharkrun.scheduling.sequences import Sequence
-from sharkrun.scheduling.tasks import LlmTaskInput, PendingToken
+from sharkrun.scheduling.tasks import LlmTaskInput, PendingToken, RowState
 
 # A named tuple's own constructor is written in Python, and takes twice as long.
 _new_tuple = tuple.__new__
@@ -21,6 +22,9 @@ class Plan:
     rows: list[LlmTaskInput] = field(default_factory=list)
     owners: list[Sequence] = field(default_factory=list)  # Each row's.
     epochs: list[int] = field(default_factory=list)  # Each owner's, when its row was added.
+    # The cache fills one of these for each row, if the model has such layers.
+    window_pages: list[abc.Sequence[int]] = field(default_factory=list)
+    states: list[RowState] = field(default_factory=list)
     num_tokens: int = 0
     num_logits: int = 0
     num_prefill_tokens: int = 0

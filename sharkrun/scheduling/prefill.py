@@ -136,12 +136,10 @@ class ChunkedPrefillScheduler:
 
     def loaded(self, load: Load, count: int) -> None:
         """Starts chunking the sequence that waited for this load, after the pages that arrived."""
-        self._cache.end_load(load, count)
-        if sequence := self._loading.pop(load, None):
-            sequence.computed += count * self._cache.page_size
-            sequence.planned = sequence.computed
-            self._cache.publish(sequence)
-            self._start_chunking(sequence)
+        sequence = self._loading.pop(load, None)
+        next_load = self._cache.end_load(load, count, sequence)
+        if sequence:
+            self._load_or_chunk(sequence, next_load)
 
     def fill(self, plan: Plan, budget: int, num_seats: int) -> list[Sequence]:
         """Adds up to `budget` tokens of prompts, and returns the sequences whose prompts end here.
@@ -241,13 +239,13 @@ class ChunkedPrefillScheduler:
         if not sequence.admit_order:
             sequence.admit_order = next(self._admit_orders)
             self._usage_floor = sequence.group.usage.num_tokens
-        if load := self._cache.start_load(sequence):
-            self._loading[load] = sequence
-        else:
-            self._start_chunking(sequence)
+        self._load_or_chunk(sequence, self._cache.start_load(sequence))
         return True
 
-    def _start_chunking(self, sequence: Sequence) -> None:
+    def _load_or_chunk(self, sequence: Sequence, load: Load | None) -> None:
+        if load:
+            self._loading[load] = sequence
+            return
         if sequence.group.cached_tokens is None:
             sequence.group.cached_tokens = sequence.computed
             self._stats.cached_tokens += sequence.computed

@@ -26,8 +26,11 @@ from sharkrun.scheduling.plan import Plan
 from sharkrun.scheduling.policies import Policy, Step
 from sharkrun.scheduling.prefill import ChunkedPrefillScheduler
 from sharkrun.scheduling.sequences import MAX_SKIPS, STATES, Sequence, SequenceGroup, UserUsage
+from sharkrun.scheduling.state_cache import StateCache
 from sharkrun.scheduling.tasks import Drafts, Event, LlmRequest, LlmTask, Load, PromptEvent, Stats
+from sharkrun.scheduling.tiered_pool import PoolSize
 from sharkrun.scheduling.tokens import Tokens
+from sharkrun.scheduling.window_cache import WindowCache, WindowShape
 
 Results = abc.Sequence[abc.Sequence[int]]  # For each row, a token for each logit that it wanted.
 _DEFAULT_COSTS = StepCosts(1.0, 0.25)  # Used until steps of two sizes have been timed.
@@ -61,7 +64,11 @@ class Scheduler:
         disk: bool = False,
         max_adapters: int = 8,
         cache_specs: abc.Sequence[CacheSpec] = (),
+        window: int = 0,
+        window_pages: int | None = None,
+        state_slots: int = 0,
     ) -> None:
+        """A model with a pool of window pages sets `window`, and a recurrent one `state_slots`."""
         require_paged(cache_specs)
         require_integer("num_pages", num_pages, 1, 2**31)
         require_integer("page_size", page_size, 1, 2**31)
@@ -71,6 +78,9 @@ class Scheduler:
         require_integer("max_chunked", max_chunked, 1, 2**31)
         require_integer("max_adapters", max_adapters, 1, 2**31)
         require_integer("host_pages", host_pages, 0, 2**31)
+        require_integer("window", window, 0, 2**31)
+        require_integer("state_slots", state_slots, 0, 2**31)
+        require(not (window and state_slots), "state_slots", state_slots, "0 if there is a window")
         require(preempt in ("recompute", "swap"), "preempt", preempt, "recompute or swap")
 
         self.stats = Stats()
@@ -81,12 +91,23 @@ class Scheduler:
         self._policy = CheckedPolicy(policy)
         self._max_context = max_context
         self._token_budget = token_budget
-        # No more than the budget, so that every admitted sequence can advance in every step.
-        self._max_admitted = min(max_sequences, token_budget)
         self._swaps_on_preemption = preempt == "swap"
         self._has_prefix_cache = prefix_cache
 
-        self._cache = PageCache(num_pages, page_size, host_pages, disk, self.stats)
+        common = PoolSize(num_pages, host_pages), page_size, disk, self.stats
+        self._cache: PageCache
+        if window:
+            shape = WindowShape.of(window, page_size, token_budget)
+            window_pages = shape.default_pool(num_pages) if window_pages is None else window_pages
+            least = shape.least_pool(-(-self.capacity // page_size))
+            require_integer("window_pages", window_pages, least, 2**31)
+            self._cache = WindowCache(*common, window_pages, shape)
+        elif state_slots:
+            self._cache = StateCache(*common, state_slots)
+        else:
+            self._cache = PageCache(*common)
+        # No more than the budget, so that every admitted sequence can advance in every step.
+        self._max_admitted = min(max_sequences, token_budget, self._cache.max_admitted)
         self._lora_rotation = LoraRotation(max_adapters)
         self._prefill = ChunkedPrefillScheduler(
             self._cache, max_chunked, self._rank, self._lora_rotation.allows, self.stats
@@ -145,7 +166,10 @@ class Scheduler:
         plan.num_prefill_tokens = plan.num_tokens
         self._decode.fill(plan, decodes, self._token_budget - plan.num_tokens, drafts or {})
 
-        # 6. A sequence whose prompt ends in this step decodes from the next.
+        # 6. Give the rows their window pages or state slots, if the model has such layers.
+        self._cache.prepare_rows(plan)
+
+        # 7. A sequence whose prompt ends in this step decodes from the next.
         for sequence in prefilled:
             self._decode.add(sequence)
         if self._num_lora_requests:
@@ -240,7 +264,7 @@ class Scheduler:
         for choice, generated in request.choices.items():
             sequence = self._new_sequence(group, choice, generated)
             group.choices[choice] = sequence
-        if len(group.choices) > 1 and not request.score:
+        if len(group.choices) > 1 and not request.score and self._cache.has_partial_pages:
             end = len(request.prompt) - 1
             group.fork_page = partial_page(sequence, end, self._cache.page_size)
         can_score = len(request.prompt) > 1 and not any(request.choices.values())
@@ -299,7 +323,7 @@ class Scheduler:
 
     @property
     def is_idle(self) -> bool:
-        return not (self._groups or self._in_flight or self._cache.transfers)
+        return not (self._groups or self._in_flight or self._cache.transfers or self._cache.loads)
 
     @property
     def num_free_pages(self) -> int:
@@ -307,12 +331,7 @@ class Scheduler:
 
     def page_counts(self) -> dict[str, int]:
         """Counts the pages that are in use, and those kept only for the prefix cache."""
-        return {
-            "held": len(self._cache.device.ref_counts),
-            "cached": self._cache.device.num_evictable,
-            "host_held": len(self._cache.host.ref_counts),
-            "host_cached": self._cache.host.num_evictable,
-        }
+        return self._cache.counts()
 
     def request_counts(self) -> dict[str, int]:
         """Counts requests by the state of each one's furthest choice. Any thread may call it."""
@@ -357,7 +376,12 @@ class Scheduler:
         """Makes a task of the plan's rows and the page moves they need, and puts it in flight."""
         cache = self._cache
         task = LlmTask(
-            tuple(plan.rows), tuple(cache.transfers), tuple(cache.loads), tuple(self._preempted)
+            tuple(plan.rows),
+            tuple(cache.transfers),
+            tuple(cache.loads),
+            tuple(self._preempted),
+            tuple(plan.window_pages),
+            tuple(plan.states),
         )
         if not task:
             return task
@@ -455,6 +479,8 @@ class Scheduler:
         if draft:
             self.stats.accepted_tokens += len(events) - 1
             sequence.planned = sequence.computed
+            if sequence.is_admitted:
+                self._cache.end_draft(sequence)
         return events
 
     def _append_token(self, sequence: Sequence, token: int, logit_index: int) -> Event:

@@ -10,6 +10,7 @@ from sharkrun.scheduling.tasks import LlmRequest
 from sharkrun.scheduling.tokens import Tokens
 
 MAX_SKIPS = 16  # How many times in a row anything can be passed over, whatever the policy.
+MAX_SETBACKS = 3  # See `Sequence.is_stuck`.
 STATES = ("waiting", "preempted", "swapped", "prefilling", "decoding")
 
 
@@ -79,6 +80,11 @@ class Sequence:
     has_cut_in: bool = False  # It was last admitted for fairness, and not in the policy's order.
     num_displaced: int = 0  # While it waits: how many tokens it had computed when displaced.
     num_skips: int = 0  # Steps in a row in which its prompt got no chunk, or it got no page.
+    # Only for a model with window or recurrent layers: `first_logit` and `computed` at its last
+    # admission, and how many times it has come back no further on, since it last delivered a token.
+    resumed_logit: int = -1
+    resumed_at: int = 0
+    num_setbacks: int = 0
 
     # Its page table. Rows in flight share it, so it is replaced and never changed in place.
     pages: array[int] = field(default_factory=lambda: array("i"))
@@ -103,6 +109,20 @@ class Sequence:
         return bool(self.pages)
 
     is_seated = is_admitted  # Its name in `Progress`, which policies read.
+
+    @property
+    def is_stuck(self) -> bool:
+        """Whether it keeps losing all its work. It is then not displaced before its next token."""
+        return self.num_setbacks >= MAX_SETBACKS and self.first_logit == self.resumed_logit
+
+    def note_resume_point(self) -> None:
+        """Counts a setback if it has been admitted no further on than the last time."""
+        if self.first_logit != self.resumed_logit:
+            self.num_setbacks = 0
+        elif self.computed <= self.resumed_at:
+            self.num_setbacks += 1
+        self.resumed_logit = self.first_logit
+        self.resumed_at = self.computed
 
     @property
     def state(self) -> str:

@@ -54,8 +54,16 @@ class LlmTaskInput(NamedTuple):
     adapter: str | None = None
 
 
+class RowState(NamedTuple):
+    """Where a row's recurrent layers keep their state."""
+
+    slot: int  # Read before the row, unless that starts at position 0, and written after it.
+    # Each is the index of one of the row's tokens, and a slot that gets the state after that token.
+    saves: tuple[tuple[int, int], ...] = ()
+
+
 class Location(NamedTuple):
-    """Where a page is."""
+    """Where a page is. Window pages or state slots are numbered after the tier's full pages."""
 
     tier: Literal["device", "host", "disk"]
     page: Any  # An id, or on disk the page's hash.
@@ -70,9 +78,13 @@ class Transfer(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """Pages to read from disk, in order, up to the first that is not there."""
+    """Pages to read from disk, in order, up to the first that is not there.
+
+    With `last_only`, only the last one that is there is read. Those before it count as arrived.
+    """
 
     transfers: tuple[Transfer, ...]
+    last_only: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +98,11 @@ class LlmTask:
     transfers: tuple[Transfer, ...] = ()
     loads: tuple[Load, ...] = ()
     preempted: tuple[Hashable, ...] = ()  # For information: the requests preempted for this task.
+    # For each row, if the model has window layers: its table in the window pool, from position 0.
+    # Entries that have left the window mean nothing. Without these, rows use their `pages` there.
+    window_pages: tuple[Sequence[int], ...] = ()
+    # For each row, if the model has recurrent layers. Without these, row `n` uses slot `n`.
+    states: tuple[RowState, ...] = ()
 
     def __bool__(self) -> bool:
         return bool(self.rows or self.transfers or self.loads)
