@@ -20,10 +20,11 @@ from sharkrun.export.compiler.targets import Target
 from sharkrun.export.known_answer import known_answer
 from sharkrun.runtime import known_answer as known
 from sharkrun.runtime.devices.device import Device, DeviceArray
+from sharkrun.runtime.program.batch import TableSpec
 from sharkrun.runtime.program.model import Model
 from sharkrun.runtime.program.module import Module
 from sharkrun.runtime.selection import Selection
-from sharkrun.scheduling import LlmTaskInput
+from sharkrun.scheduling import LlmTask, LlmTaskInput
 
 _SECONDS = 0.5
 _MAX_RUNS = 30
@@ -58,7 +59,7 @@ class Loaded:
         self.eager = shape.model(target)
         self.torch_device = "cuda" if torch.cuda.is_available() else "cpu"
         self.module = Module(device, vmfb, self._make_weights())
-        self.model = Model(self.module, shape.vocab, PAGE_SIZE)
+        self.model = Model(self.module, TableSpec(shape.vocab), PAGE_SIZE)
         self.per_row = shape.depth // PAGE_SIZE + 1
         num_pages = max(max(shape.batches) * self.per_row, shape.prompt // PAGE_SIZE)
         page_elements = self.eager.devices[0].cache_buffers[0].layout.page_elements
@@ -98,21 +99,21 @@ class Loaded:
             count = math.ceil((past + length) / PAGE_SIZE)
             tables = (range(n * count, (n + 1) * count) for n in range(batch))
             tokens = tuple(n % shape.vocab for n in range(length))
-            rows = [LlmTaskInput(0, tokens, past, table, 1) for table in tables]
-            entry_point, packed = self.model.pack(rows, [Selection()] * batch)
+            task = LlmTask(tuple(LlmTaskInput(0, tokens, past, table, 1) for table in tables))
+            entry_point, packed = self.model.pack(task, [Selection()] * batch)
             arrays = packed.arrays()[1:]
             parts = list(self._kernels(entry_point, arrays, batch, past, length))
             yield Timing(
                 f"decode, {batch} at depth {past}" if past else f"prefill, {length} tokens",
-                seconds(partial(self._step, rows)),
+                seconds(partial(self._step, task)),
                 sum(part.bytes for part in parts),
                 sum(part.operations for part in parts),
                 seconds(baseline.step(batch, past, length)),
             )
             yield from parts
 
-    def _step(self, rows: Sequence[LlmTaskInput]) -> None:
-        self.model.launch(rows, [Selection()] * len(rows))()
+    def _step(self, task: LlmTask) -> None:
+        self.model.launch(task, [Selection()] * len(task.rows))()
 
     def _kernels(
         self, tuned_as: str, arrays: Sequence[np.ndarray], batch: int, past: int, length: int

@@ -19,6 +19,7 @@ from sharkrun.runtime.devices.device import cpu_flags
 from sharkrun.runtime.program.batch import Batch, TableSpec
 from sharkrun.runtime.selection import Selection
 from sharkrun.scheduling import LlmTask, LlmTaskInput
+from sharkrun.scheduling.cache_specs import STATE
 from sharkrun.system.iree_errors import reason
 
 _TOOLS = Path(iree.__file__).parents[1] / "_runtime_libs"
@@ -73,16 +74,14 @@ def _step_flags(bundle: Bundle, job: Job, folder: Path) -> list[str]:
         rows.append(LlmTaskInput(0, tuple(prompt[job.depth :]), start, pages, num_logits=1))
     task = LlmTask(tuple(rows))
     inputs = []
-    spec = TableSpec(manifest.vocab_size, manifest.has_history)
-    batch = Batch(task.rows, [Selection()] * job.sequences, spec)
+    batch = Batch(task, [Selection()] * job.sequences, TableSpec.of(manifest))
     for index, array in enumerate(batch.arrays()):
         array.tofile(folder / f"{index}.bin")
         inputs.append(f"{'x'.join(map(str, array.shape))}xi32=@{folder}/{index}.bin")
     inputs.insert(1, f"1x{PICKED_WIDTH}xi32=0")
-    inputs += [
-        f"{pages_a_row * job.sequences}x{each.page_elements}x{each.element}=1"
-        for each in manifest.paged_buffers
-    ]
+    for each in manifest.paged_buffers:
+        num_pages = job.sequences * (1 if each.pool == STATE else pages_a_row)
+        inputs.append(f"{num_pages}x{each.page_elements}x{each.element}=1")
     return [f"--function={task.entry_point}", *(f"--input={each}" for each in inputs)]
 
 

@@ -40,6 +40,8 @@ _ENGINE: Flags = {
     ),
     "threads": (int, "N", "CPU threads (default: one for each core)"),
     "pages": (int, "N", "size of the KV cache pool (default: from free memory)"),
+    "window_pages": (int, "N", "size of the pool for window layers (default: from --pages)"),
+    "state_slots": (int, "N", "recurrent states and their snapshots (default: from free memory)"),
     "memory_fraction": (float, "F", "the pool's share of free memory (default: 0.8)"),
     "token_budget": (int, "N", "most tokens in a step (default: 256 on a CPU, 2048 on a GPU)"),
     "max_sequences": (int, "N", "most sequences running at once (default: 256)"),

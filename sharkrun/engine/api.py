@@ -377,4 +377,7 @@ def _make_scheduler(manifest: Manifest, options: EngineOptions, runner: ModelRun
         disk=options.disk_cache is not None,
         max_adapters=options.max_adapters,
         cache_specs=manifest.cache_specs,
+        window=manifest.window,
+        window_pages=runner.num_side,
+        state_slots=runner.num_side if manifest.has_state else 0,
     )

@@ -49,6 +49,11 @@ def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
             f"{bundle.path} has {bundle.manifest.vocab_size} tokens and the model "
             f"{manifest.vocab_size}: a draft model needs the same vocabulary"
         )
+    if bundle.manifest.has_state:
+        raise SharkrunError(
+            f"{bundle.path} has recurrent layers, which a draft model may not have: "
+            "use one with only attention, or ngram"
+        )
     draft_options = _draft_options(options, manifest, bundle.manifest)
     try:
         return ModelDrafter(open_runner(bundle, draft_options), bundle.manifest)
@@ -68,6 +73,7 @@ def _draft_options(options: EngineOptions, main: Manifest, draft: Manifest) -> E
         device=device,
         threads=options.threads,
         pages=pages,
+        window_pages=pages,
         memory_fraction=_DRAFT_MEMORY_FRACTION,
         token_budget=_DRAFT_TOKEN_BUDGET,
         isolate=options.isolate,
@@ -118,7 +124,8 @@ class ModelDrafter:
         self._runner = runner
         self._manifest = manifest
         self._sequences: dict[SequenceId, _DraftSequence] = {}
-        self._pool = PagePool(runner.num_pages)
+        # Its tasks have no window tables, so window layers keep the same pages as the others.
+        self._pool = PagePool(min(runner.num_pages, runner.num_side or runner.num_pages))
         self._step_seconds = 0.0  # A moving average over its decode steps.
         self.num_restarts = 0
         self._strikes: Counter[Hashable] = Counter()  # By task id.

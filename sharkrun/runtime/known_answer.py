@@ -9,12 +9,13 @@ import numpy as np
 
 from sharkrun.bundle.files import Bundle
 from sharkrun.bundle.manifest import KnownAnswer
+from sharkrun.bundle.signature import CACHE_ELEMENTS
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.devices.device import Device
 from sharkrun.runtime.kv_cache.device_pages import DevicePages
 from sharkrun.runtime.program.model import Model
 from sharkrun.runtime.selection import Selection
-from sharkrun.scheduling import LlmTaskInput
+from sharkrun.scheduling import LlmTask, LlmTaskInput
 from sharkrun.system.files import cache_folder
 
 # As a share of the logits' spread. Rounding to bf16 reaches a fifth of it, and noise ten times it.
@@ -32,9 +33,10 @@ def check_once(bundle: Bundle, devices: Sequence[Device], model: Model, identity
         if marker.exists():
             return
     num_pages = -(-len(manifest.known_answer.tokens) // manifest.page_size)
-    model.attach(DevicePages(devices, manifest, num_pages).buffers)
+    num_side = 1 if manifest.has_state else num_pages
+    model.attach(DevicePages(devices, manifest, num_pages, num_side).buffers)
     error = max(errors(manifest.known_answer, model, range(num_pages)))
-    is_coarse = manifest.cpu_architecture or manifest.paged_buffers[0].element == "i8"
+    is_coarse = manifest.cpu_architecture or CACHE_ELEMENTS[manifest.kv] == "i8"
     if error > (_COARSE_TOLERANCE if is_coarse else TOLERANCE):
         raise SharkrunError(
             f"{bundle.path} gives wrong answers on this device: its known-answer test is off by "
@@ -52,7 +54,7 @@ def errors(known: KnownAnswer, model: Model, pages: Sequence[int]) -> Iterator[f
     start = 0
     for stop, want in enumerate(known.logits, prompt_length):
         row = LlmTaskInput(0, tuple(known.tokens[start:stop]), start, pages, 1)
-        wait = model.launch([row], [Selection()], wants_logits=True)
+        wait = model.launch(LlmTask((row,)), [Selection()], wants_logits=True)
         (selected,), logits, *_ = wait()
         assert logits is not None
         with np.errstate(all="ignore"):

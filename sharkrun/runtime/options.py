@@ -19,6 +19,8 @@ class EngineOptions:
     device: str | None = None
     threads: int | None = None
     pages: int | None = None
+    window_pages: int | None = None
+    state_slots: int | None = None
     memory_fraction: float | None = None
     host_memory: int | None = None  # The most bytes of the host's that count as free.
     token_budget: int | None = None
@@ -51,6 +53,8 @@ class EngineOptions:
         for name, check, low, high in (
             ("threads", require_integer, 1, MAX_THREADS),
             ("pages", require_integer, 1, 2**31 - 1),
+            ("window_pages", require_integer, 1, 2**31 - 1),
+            ("state_slots", require_integer, 1, 2**31 - 1),
             ("token_budget", require_integer, 1, MAX_TOKENS),
             ("host_pages", require_integer, 0, 2**31 - 1),
             ("memory_fraction", require_number, 0, 1),

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -20,6 +21,7 @@ from sharkrun.runtime.kv_cache.tiers import Tiers
 from sharkrun.runtime.lora.peft import Adapter
 from sharkrun.runtime.lora.slots import AdapterSlots
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.runtime.program.batch import TableSpec
 from sharkrun.runtime.program.model import Model
 from sharkrun.runtime.program.module import Module
 from sharkrun.runtime.selection import Outcome, Selection
@@ -41,6 +43,7 @@ class ModelRunner(Protocol):
     is_cpu: bool
     token_budget: int
     num_pages: int
+    num_side: int  # Window pages or state slots. It is 0 for a model with neither.
     num_host_pages: int
     adapters: dict[str, str]  # From an adapter's name to its digest, which is what rows carry.
     on_loss: Callable[[], object]  # Called from another thread, after which `check` raises.
@@ -98,6 +101,7 @@ class LocalRunner:
                 memories = [self._slots.subtract_from(memory) for memory in memories]
             manifest = bundle.manifest
             self.token_budget = sizing.token_budget(manifest, options.token_budget, memories[0])
+            options = replace(options, token_budget=self.token_budget)  # Windows depend on it.
             sizing.count_pages(manifest, options, *memories)
 
             # 4. Load the model and test it.
@@ -112,6 +116,8 @@ class LocalRunner:
             if not self.is_cpu:
                 memories = self._reserve_workspace(memories)
             self.num_pages = sizing.count_pages(manifest, options, *memories)
+            sizing.check_window_pages(manifest, options, self.num_pages)
+            self.num_side = sizing.count_side(manifest, options, self.num_pages, *memories)
             self.num_host_pages = self._count_host_pages(memories, inputs.host_free)
             self._tiers = self._allocate_kv_cache(inputs.disk)
             self._resources = resources.pop_all()
@@ -130,7 +136,7 @@ class LocalRunner:
                 self._move_pages(task, loaded)
             if not task.rows:
                 return partial(Outcome, [], None, time.monotonic(), 0.0)
-            wait = self.model.launch(task.rows, selections, slots, wants_logits)
+            wait = self.model.launch(task, selections, slots, wants_logits)
         except IREE_ERRORS as error:
             raise self._explain(error, _STEP_FAILED) from error
         return partial(self._finish, wait)
@@ -204,7 +210,7 @@ class LocalRunner:
         first, *peers = self._devices
         with self._explained_as_bad_bundle():
             module = Module(first, vmfb, weights, *peers)
-            return Model(module, manifest.vocab_size, manifest.page_size, manifest.has_history)
+            return Model(module, TableSpec.of(manifest), manifest.page_size)
 
     def _check_known_answer(self) -> None:
         with self._explained_as_bad_bundle():
@@ -215,7 +221,8 @@ class LocalRunner:
         manifest = self._bundle.manifest
         problem = f"cannot allocate a step of {self.token_budget} tokens"
         with self._explained(problem, if_full="lower --token-budget"):
-            self.model.attach(DevicePages(self._devices, manifest, 1).buffers, self._slot_buffers())
+            pages = DevicePages(self._devices, manifest, num_pages=1, num_side=1)
+            self.model.attach(pages.buffers, self._slot_buffers())
             sizes = self.model.reserve(self.token_budget, manifest.max_context, bool(self._slots))
         return [sizing.after_workspace(memory, sizes) for memory in memories]
 
@@ -223,12 +230,14 @@ class LocalRunner:
         manifest = self._bundle.manifest
         for memory in memories:
             if memory.is_host:  # The weights and the device's pages come out of it too.
-                host_free = sizing.free_after_pool(manifest, memory, self.num_pages)
-        return sizing.count_host_pages(manifest, self._options, self.num_pages, host_free)
+                host_free = sizing.free_after_pools(manifest, memory, self.num_pages, self.num_side)
+        return sizing.count_host_pages(
+            manifest, self._options, self.num_pages, self.num_side, host_free
+        )
 
     def _allocate_kv_cache(self, disk: DiskTier | None) -> Tiers:
         with self._explained(f"cannot allocate {self.num_pages} pages", "lower --pages"):
-            pages = DevicePages(self._devices, self._bundle.manifest, self.num_pages)
+            pages = DevicePages(self._devices, self._bundle.manifest, self.num_pages, self.num_side)
         self.model.attach(pages.buffers, self._slot_buffers())
         if disk is None:
             return Tiers(pages, disk=None)

@@ -36,6 +36,7 @@ class FakeRunner:
     is_cpu = False
     token_budget = 16
     num_pages = 64
+    num_side = 0
     num_host_pages = 0
 
     def __init__(self, dies_at=(), can_restart=True):

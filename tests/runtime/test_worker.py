@@ -26,14 +26,15 @@ def test_the_worker_gets_every_page_table_right(steps, num_slots):
     for step in steps:
         tables |= {choice: array("i", pages) for choice, pages in step.items() if pages}
         rows = [LlmTaskInput(0, (1,), 0, tables[choice], 1, choice) for choice in step]
-        received = [receiver.apply(update) for update in sender.updates(rows)]
-        assert received == [row.pages for row in rows]
+        sent = [row.pages for row in rows]
+        assert [receiver.apply(update) for update in sender.updates(rows, sent)] == sent
 
 
 def test_new_choices_send_only_their_own_pages():
     prompt = array("i", range(2000))
     rows = [LlmTaskInput(0, (1,), 0, prompt + array("i", [3000 + n]), 1, n) for n in range(255)]
-    assert sum(len(update[-1]) for update in TableSender(512).updates(rows)) == 4 * (2000 + 255)
+    updates = TableSender(512).updates(rows, [row.pages for row in rows])
+    assert sum(len(update[-1]) for update in updates) == 4 * (2000 + 255)
 
 
 @pytest.mark.parametrize(

@@ -4,16 +4,21 @@
 
 The machine stores what it is given in page slots, and derives each token from a hash of the
 history that it reads back through the page table. Any wrong copy, swap or hit changes the tokens.
+Each seed runs with three kinds of model: plain, with window layers, and with a recurrent state.
+The machine then checks that whatever a token reads of those comes from its own history.
 One seed in `OVERLOAD_EVERY` also runs an `Overload`, which bounds a short request's wait.
 """
 
 import dataclasses
+import itertools
 import random
 import sys
 from collections import Counter, defaultdict
 
 from sharkrun.scheduling import LlmRequest, PendingToken, Scheduler
+from sharkrun.scheduling.window_cache import WindowShape
 
+KINDS = "full", "window", "state"
 OVERLOAD_EVERY = 20
 MAX_WAIT = 100  # In steps, from a short request's arrival to its end.
 ENDLESS = {"max_tokens": None, "stop_tokens": frozenset(), "score": False}
@@ -38,8 +43,10 @@ def alone(request, choice, capacity, limit=None):
 
 
 class Machine:
-    def __init__(self, page_size=16):
+    def __init__(self, page_size=16, num_pages=0, window=0):
         self.page_size = page_size
+        self.num_pages = num_pages  # Window pages and state slots are numbered after these.
+        self.window = window
         self.tasks = []
         self.last = []  # The previous task's tokens.
         self.salts = {}  # By task id.
@@ -73,7 +80,38 @@ class Machine:
             ends = range(stop - row.num_logits + 1, stop + 1)
             results.append([next_token(history[:end], row.choice) for end in ends])
         self.last = [token for tokens in results for token in tokens]
+        if self.window:
+            self.run_windows(task)
+        elif task.states:
+            self.run_states(task)
         return results
+
+    def side(self, page):
+        return self.memory["device", self.num_pages + page]
+
+    def run_windows(self, task):
+        """All rows write before any reads, as in a real step."""
+        written = []
+        for row, table in zip(task.rows, task.window_pages, strict=True):
+            slots = self.slots(row, row.start_position + len(row.tokens))
+            for position in range(row.start_position, len(slots)):
+                page, slot = divmod(position, self.page_size)
+                self.side(table[page])[slot] = "window", slots[position]
+            written.append((row.start_position, table, slots))
+        for start, table, slots in written:
+            for position in range(max(start - self.window + 1, 0), len(slots)):
+                page, slot = divmod(position, self.page_size)
+                assert self.side(table[page])[slot] == ("window", slots[position]), "a wrong window"
+
+    def run_states(self, task):
+        targets = [slot for live, saves in task.states for slot in (live, *dict(saves).values())]
+        assert len(targets) == len(set(targets)), "two writes to one slot"
+        for row, (live, saves) in zip(task.rows, task.states, strict=True):
+            start = row.start_position
+            slots = self.slots(row, start + len(row.tokens))
+            assert not start or self.side(live)[0] == ("state", slots[start - 1]), "a wrong state"
+            for index, slot in (*saves, (len(row.tokens) - 1, live)):
+                self.side(slot)[0] = "state", slots[start + index]
 
 
 class Hostile:
@@ -92,7 +130,8 @@ class Hostile:
 class Simulation:
     POOL_SIZES = 2, 4, 6, 9, 14
 
-    def __init__(self, seed):
+    def __init__(self, seed, kind="full"):
+        self.kind = kind
         rng = self.rng = random.Random(seed)
         self.settings = {
             "page_size": rng.choice([1, 2, 3, 4, 8]),
@@ -110,8 +149,12 @@ class Simulation:
             "max_adapters": rng.randint(1, 2),
         }
         self.adapters = rng.choice([[None], [None], [None, "x", "y", "z"]])
+        self.settings |= self.side_settings()
         self.scheduler = Scheduler(**self.settings)
-        self.machine = Machine(self.settings["page_size"])
+        if kind == "state":
+            self.scheduler._cache._interval = rng.choice([2, 3, 99])
+        sizes = self.settings["page_size"], self.settings["num_pages"]
+        self.machine = Machine(*sizes, self.settings.get("window", 0))
         self.draft_rate = rng.choice([0, 0, 0.5, 1])
         self.depth = rng.randint(1, 2)
         self.prefixes = [rng.choices(range(20), k=self.scheduler.capacity) for _ in range(2)]
@@ -124,6 +167,18 @@ class Simulation:
         self.paused = set()
         self.scores = defaultdict(list)  # By task id.
         self.reached = Counter()
+
+    def side_settings(self):
+        rng = self.rng
+        settings = self.settings
+        if self.kind == "full":
+            return {}
+        if self.kind == "state":
+            return {"state_slots": rng.choice([1, 2, 4, 7, 30])}
+        window = rng.choice([1, 2, 3, 5, 9])
+        shape = WindowShape.of(window, settings["page_size"], settings["token_budget"])
+        least = shape.least_pool(settings["num_pages"])
+        return {"window": window, "window_pages": least + rng.choice([0, 0, 1, 3, 20])}
 
     def submit(self, now, **fields):
         rng = self.rng
@@ -172,17 +227,29 @@ class Simulation:
             scheduler.resume(self.paused.pop())
         if self.loads and rng.random() < 0.5:
             load = self.loads.pop(rng.randrange(len(self.loads)))
-            count = 0
-            for source, destination in load.transfers:
-                if source not in self.machine.memory:
-                    break
-                if rng.random() < 0.1:
-                    self.reached["failed load"] += 1
-                    break
-                self.machine.transfer(source, destination)
-                count += 1
-            self.reached["abandoned load"] += load not in scheduler._prefill._loading
+            count = self.read_last(load) if load.last_only else self.read_in_order(load)
+            is_abandoned = load not in scheduler._prefill._loading
+            self.reached["abandoned load"] += is_abandoned
+            if self.kind != "full" and load in scheduler._cache._side_loads:
+                self.reached["abandoned side load"] += is_abandoned
+                self.reached["short side load"] += count < len(load.transfers)
             scheduler.loaded(load, count)
+
+    def read(self, source, destination):
+        if source not in self.machine.memory:
+            return False
+        if self.rng.random() < 0.1:
+            self.reached["failed load"] += 1
+            return False
+        self.machine.transfer(source, destination)
+        return True
+
+    def read_in_order(self, load):
+        return len(list(itertools.takewhile(lambda each: self.read(*each), load.transfers)))
+
+    def read_last(self, load):
+        counts = range(len(load.transfers), 0, -1)
+        return next((count for count in counts if self.read(*load.transfers[count - 1])), 0)
 
     def crash(self):
         """The machine loses its memory and its work, but a load's last report is still heard."""
@@ -242,7 +309,10 @@ class Simulation:
         assert all(row.adapter == self.requests[row.task_id].adapter for row in task.rows)
         running = {each.request.adapter for each in self.scheduler._decode.running}
         self.reached["adapter waits"] += len(running - {None}) > self.settings["max_adapters"]
-        self.reached.update(f"{source.tier} to {to.tier}" for source, to in task.transfers)
+        for source, to in task.transfers:
+            pages = [place.page for place in (source, to) if place.tier == "device"]
+            is_side = any(page >= self.settings["num_pages"] for page in pages)
+            self.reached[f"{'side ' * is_side}{source.tier} to {to.tier}"] += 1
         self.reached["overlap"] += any(isinstance(row.tokens[0], PendingToken) for row in task.rows)
         self.reached["cut in"] += any(each.has_cut_in for each in self.scheduler._prefill.chunking)
         self.reached["turn"] += bool(self.scheduler._fairness._turns)
@@ -252,7 +322,9 @@ class Simulation:
         cache = self.scheduler._cache
         groups = self.scheduler._groups.values()
         sequences = [sequence for group in groups for sequence in group.choices.values()]
-        loads = self.loads + [load for task in self.in_flight for load in task.loads]
+        loads = self.loads + [load for task in self.in_flight for load in task.loads] + cache.loads
+        loaded = [to.page for load in loads for to in {to for _, to in load.transfers}]
+        num_pages = self.settings["num_pages"]
         held = [page for each in sequences for page in each.pages[each.num_shared :]]
         assert sum(bool(each.pages) for each in sequences) <= self.settings["max_sequences"]
         for group in groups:
@@ -263,13 +335,51 @@ class Simulation:
             shared = [each.pages[: each.num_shared] for each in admitted]
             assert list(group.shared_pages) == list(max(shared, key=len, default=[]))
             held += group.shared_pages
-        held += [to.page for load in loads for _, to in load.transfers]
+        held += [page for page in loaded if page < num_pages]
         swapped = [page for sequence in sequences for page in sequence.swapped_pages]
-        for pool, pages in ((cache.device, held), (cache.host, swapped)):
+        pools = [(cache.device, held), (cache.host, swapped)]
+        if self.kind != "full":
+            side = [page - num_pages for page in loaded if page >= num_pages]
+            side += self.window_pages(len(side)) if self.kind == "window" else self.state_slots()
+            side_swapped = [
+                page for each in sequences for page in cache._side_swapped.get(each, ())
+            ]
+            pools += [(cache.side.device, side), (cache.side.host, side_swapped)]
+            self.reached["side swapped"] += bool(side_swapped)
+            self.reached["stuck"] += any(each.is_stuck for each in sequences)
+            waiting = [each for each in sequences if each in cache._num_needed]
+            self.reached["side is full"] += any(
+                cache._side_needed[each] > cache._side_room for each in waiting
+            )
+        for pool, pages in pools:
             assert pool.ref_counts == Counter(pages)
             every_page = [*pool.ref_counts, *pool._evictable, *pool._empty]
             assert sorted(every_page) == [*range(pool._num_touched)]
             assert pool._num_touched <= pool.num_pages
+
+    def window_pages(self, num_loading):
+        """Checks the reservations, and returns the window pages that sequences hold."""
+        cache = self.scheduler._cache
+        held = []
+        borrowed = []
+        for window in cache._windows.values():
+            held += window.table[window.first_held :]
+            borrowed += window.table[window.first_held : window.first_own]
+            num_own = len(window.table[max(window.first_held, window.first_own) :])
+            assert num_own <= window.num_reserved <= cache._shape.quota
+            self.reached["left the window"] += window.first_held > window.first_own
+        assert cache._borrowed == Counter(borrowed)
+        assert 0 <= cache._side_room <= cache.side.device.num_free
+        assert held or num_loading or cache._windows or not cache._num_reserved
+        self.reached["shared window"] += len(borrowed) > len(set(borrowed))
+        return held
+
+    def state_slots(self):
+        held = []
+        for slots in self.scheduler._cache._slots.values():
+            held += [slots.live, *slots.snapshots.values(), *slots.drafted.values()]
+            self.reached["drafted snapshot"] += len(held) > len(set(held))
+        return held
 
     def advance(self, step):
         self.disturb(step)
@@ -294,7 +404,8 @@ class Simulation:
         scheduler = self.scheduler
         assert scheduler.is_idle, "it did not drain"
         counts = scheduler.page_counts()
-        assert counts["held"] == counts["host_held"] == 0
+        assert not any(count for name, count in counts.items() if name.endswith("held"))
+        assert self.kind != "state" or not scheduler._cache._rolling
         assert self.settings["prefix_cache"] or not any(counts.values())
         assert not (scheduler._cache._pending or scheduler._usage_by_user or scheduler._paused)
         assert not scheduler._prefill.fair_queue.num_preempted_tokens
@@ -345,19 +456,20 @@ class Overload(Simulation):
         return self.check_end()
 
 
-def simulate(seeds):
+def simulate(seeds, kind="full"):
     """For each thing that can happen, the number of seeds in which it did."""
     reached = Counter()
     for seed in seeds:
         try:
-            reached.update(Simulation(seed).run().keys())
+            reached.update(Simulation(seed, kind).run().keys())
             if not seed % OVERLOAD_EVERY:
-                Overload(seed).run()
+                Overload(seed, kind).run()
         except Exception as error:
-            error.add_note(f"seed {seed}")
+            error.add_note(f"seed {seed}, kind {kind}")
             raise
     return reached
 
 
 if __name__ == "__main__":
-    print(dict(simulate(range(*map(int, sys.argv[1:] or [100_000])))))
+    for kind in KINDS:
+        print(kind, dict(simulate(range(*map(int, sys.argv[1:] or [100_000])), kind)))

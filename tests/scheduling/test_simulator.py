@@ -8,6 +8,7 @@ from sharkrun.scheduling.fairness import Fairness
 from sharkrun.scheduling.page_hashes import hash_of_page
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.plan import Plan
+from sharkrun.scheduling.tiered_pool import TieredPool
 from tests.scheduling.simulator import simulate
 
 RARE = [
@@ -18,7 +19,7 @@ RARE = [
 ]
 # Each is a method, some text that occurs once in it, and what to put in that text's place.
 BUGS = {
-    "no copy on write": (PageCache._copy_to_device, "self.transfers.append", "len"),
+    "no copy on write": (TieredPool.copy, "self._transfers.append", "len"),
     "hashes ignore their parent": (hash_of_page, "earlier[-1] if earlier else ", ""),
     "pages published before they are computed": (PageCache.publish, ".computed //", ".planned //"),
     "a partial page swapped too long": (

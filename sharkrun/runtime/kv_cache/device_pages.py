@@ -1,30 +1,50 @@
 """The KV cache's buffers on the devices, and copying whole pages of them."""
 
-import itertools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from sharkrun.bundle.manifest import Manifest
 from sharkrun.runtime.devices.copies import Bytes, Copier, Span
-from sharkrun.runtime.devices.device import ELEMENT_BYTES, Device
+from sharkrun.runtime.devices.device import ELEMENT_BYTES, Device, DeviceArray
+from sharkrun.scheduling.cache_specs import FULL
+
+
+class _Part(NamedTuple):
+    """A buffer, and the bytes of a page on the host that are its row."""
+
+    buffer: DeviceArray
+    device: int
+    start: int
+    stop: int
 
 
 class DevicePages:
-    """The pool of pages. Page `n` is row `n` of every cache buffer, whichever device that is on.
+    """The pools of pages. A page is the same row of each of its pool's buffers, on any device.
 
-    On the host, a page is those rows one after another.
+    The full pool's pages come first, and those of the side pool, of window pages or state slots,
+    are numbered after them. On the host, a page is its rows one after another.
     """
 
-    def __init__(self, devices: Sequence[Device], manifest: Manifest, num_pages: int) -> None:
+    def __init__(
+        self, devices: Sequence[Device], manifest: Manifest, num_pages: int, num_side: int
+    ) -> None:
         self._devices = devices
-        paged = manifest.paged_buffers
-        self.buffers = [
-            devices[each.device].allocate((num_pages, each.page_elements), each.element)
-            for each in paged
-        ]
-        self._device_of_buffer = [each.device for each in paged]
-        self._row_bytes = [each.page_elements * ELEMENT_BYTES[each.element] for each in paged]
-        self._row_starts = list(itertools.accumulate(self._row_bytes, initial=0))
-        self.page_bytes = sum(self._row_bytes)
+        self._num_pages = num_pages
+        self.buffers: list[DeviceArray] = []
+        self._full: list[_Part] = []
+        self._side: list[_Part] = []
+        for each in manifest.paged_buffers:
+            parts, num_rows = (
+                (self._full, num_pages) if each.pool == FULL else (self._side, num_side)
+            )
+            buffer = devices[each.device].allocate((num_rows, each.page_elements), each.element)
+            self.buffers.append(buffer)
+            start = parts[-1].stop if parts else 0
+            size = each.page_elements * ELEMENT_BYTES[each.element]
+            parts.append(_Part(buffer, each.device, start, start + size))
+
+    def page_bytes(self, page: int) -> int:
+        return self._parts(page)[-1].stop
 
     def new_copiers(self) -> list[Copier]:
         """Makes a copier for each device. Every thread that calls `copy` needs its own."""
@@ -38,28 +58,34 @@ class DevicePages:
         reads: Sequence[int] = (),
     ) -> list[bytes]:
         """Writes, copies and reads whole pages, in any order. Returns the pages that were read."""
-        rows: dict[tuple[int, int], Bytes] = {}  # By page and buffer.
+        rows: dict[tuple[int, int], Bytes] = {}  # By page, and by where the row starts in it.
         for device, copier in enumerate(copiers):
-            buffers = [i for i, owner in enumerate(self._device_of_buffer) if owner == device]
             row_writes = [
-                (self._row(page, buffer), self._host_row(data, buffer))
+                (self._row(page, part), memoryview(data)[part.start : part.stop])
                 for page, data in writes
-                for buffer in buffers
+                for part in self._parts_on(device, page)
             ]
             row_copies = [
-                (self._row(source, buffer), self._row(destination, buffer))
+                (self._row(source, part), self._row(destination, part))
                 for source, destination in copies
-                for buffer in buffers
+                for part in self._parts_on(device, source)
             ]
-            wanted = list(itertools.product(reads, buffers))
-            row_reads = [self._row(page, buffer) for page, buffer in wanted]
-            rows.update(zip(wanted, copier.copy(row_writes, row_copies, row_reads), strict=True))
-        every_buffer = range(len(self.buffers))
-        return [b"".join(rows[page, buffer].data for buffer in every_buffer) for page in reads]
+            wanted = [(page, part) for page in reads for part in self._parts_on(device, page)]
+            row_reads = [self._row(page, part) for page, part in wanted]
+            contents = copier.copy(row_writes, row_copies, row_reads)
+            for (page, part), data in zip(wanted, contents, strict=True):
+                rows[page, part.start] = data
+        return [
+            b"".join(rows[page, part.start].data for part in self._parts(page)) for page in reads
+        ]
 
-    def _row(self, page: int, buffer: int) -> Span:
-        size = self._row_bytes[buffer]
-        return self.buffers[buffer], page * size, size
+    def _parts(self, page: int) -> list[_Part]:
+        return self._full if page < self._num_pages else self._side
 
-    def _host_row(self, page: bytes, buffer: int) -> memoryview:
-        return memoryview(page)[self._row_starts[buffer] : self._row_starts[buffer + 1]]
+    def _parts_on(self, device: int, page: int) -> list[_Part]:
+        return [part for part in self._parts(page) if part.device == device]
+
+    def _row(self, page: int, part: _Part) -> Span:
+        row = page if page < self._num_pages else page - self._num_pages
+        size = part.stop - part.start
+        return part.buffer, row * size, size

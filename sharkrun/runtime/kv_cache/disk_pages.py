@@ -11,7 +11,7 @@ from sharkrun.bundle.manifest import Manifest
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.kv_cache.device_pages import DevicePages
 from sharkrun.runtime.kv_cache.disk import DiskCache
-from sharkrun.scheduling import Load
+from sharkrun.scheduling import Load, Transfer
 from sharkrun.system.held_file import HeldFile
 from sharkrun.system.serial_executor import SerialExecutor
 
@@ -55,17 +55,20 @@ class DiskPages:
         described = manifest.files[VMFB].sha256, identity
         self._namespace = tier.weights_hash + repr(described).encode()
         self._unwritten: dict[bytes, bytes] = {}  # By key. Loads find these too.
+        self._queued_bytes = 0  # Since the start, like the next. One thread adds to each.
+        self._written_bytes = 0
         self._reader = SerialExecutor("sharkrun-disk-read")
         self._writer = SerialExecutor("sharkrun-disk-write")
 
     def wants(self, page_hash: bytes) -> bool:
         """Says whether to `save` a page: not if it is already queued, or too much else is."""
-        has_room = len(self._unwritten) * self._pages.page_bytes < _MAX_UNWRITTEN_BYTES
+        has_room = self._queued_bytes - self._written_bytes < _MAX_UNWRITTEN_BYTES
         return has_room and self._key(page_hash) not in self._unwritten
 
     def save(self, page_hash: bytes, data: bytes) -> None:
         key = self._key(page_hash)
         self._unwritten[key] = data
+        self._queued_bytes += len(data)
         self._writer.submit(partial(self._write, key))
 
     def touch(self, page_hash: bytes) -> None:
@@ -90,21 +93,34 @@ class DiskPages:
 
     def _write(self, key: bytes) -> None:
         self._cache.write(key, self._unwritten[key])
-        del self._unwritten[key]
+        self._written_bytes += len(self._unwritten.pop(key))
 
     def _load(self, load: Load, done: Callable[[Load, int], None]) -> None:
         # The load holds its pages, so no step that runs meanwhile touches them.
         count = 0
         deadline = time.monotonic() + self._max_load_seconds
         try:
-            for source, destination in load.transfers:
-                key = self._key(source.page)
-                data = self._unwritten.get(key) or self._cache.read(key, self._pages.page_bytes)
-                if data is None:
-                    break
-                self._pages.copy(self._copiers, writes=[(destination.page, data)])
-                count += 1
-                if time.monotonic() > deadline:
-                    break
+            if load.last_only:
+                for number in range(len(load.transfers), 0, -1):
+                    if self._read(load.transfers[number - 1]):
+                        count = number
+                    if count or time.monotonic() > deadline:
+                        break
+            else:
+                for transfer in load.transfers:
+                    if not self._read(transfer):
+                        break
+                    count += 1
+                    if time.monotonic() > deadline:
+                        break
         finally:
             done(load, count)
+
+    def _read(self, transfer: Transfer) -> bool:
+        """Reads one page to the device. False, with the page untouched, if it is not there."""
+        key = self._key(transfer.source.page)
+        page = transfer.destination.page
+        data = self._unwritten.get(key) or self._cache.read(key, self._pages.page_bytes(page))
+        if data is not None:
+            self._pages.copy(self._copiers, writes=[(page, data)])
+        return data is not None

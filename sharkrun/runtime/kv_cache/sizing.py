@@ -1,15 +1,25 @@
-"""Chooses and checks the sizes that memory limits: the token budget and the pools of pages."""
+"""Chooses and checks the sizes that memory limits: the token budget and the pools of pages.
 
-from collections.abc import Container, Sequence
+A model with window layers or recurrent layers has a *side pool*, of window pages or state slots.
+Unless its size is given, that follows from the number of full pages, and both share the memory.
+"""
+
+import bisect
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from sharkrun.bundle.files import WEIGHTS
-from sharkrun.bundle.manifest import Manifest, PagedBuffer
+from sharkrun.bundle.manifest import Manifest
 from sharkrun.bundle.signature import MAX_DEVICES
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.devices.device import ELEMENT_BYTES
 from sharkrun.runtime.devices.gpu_memory import MemoryBudget
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.scheduling.cache_specs import FULL
+from sharkrun.scheduling.hybrid_cache import host_share
+from sharkrun.scheduling.state_cache import SNAPSHOT_TOKENS
+from sharkrun.scheduling.tiered_pool import PoolSize
+from sharkrun.scheduling.window_cache import WindowShape
 
 DEFAULT_FRACTION = 0.8  # Of the memory that is free beside the model.
 HOST_CAP = 4 << 30  # The most that a pool in host memory takes by default.
@@ -18,6 +28,8 @@ _GPU_TOKEN_BUDGET = 2048
 _MIN_DISK_PAGES = 32
 _TABLE_BYTES = 32 << 20  # For page tables, masks and edits, whose buffer grows as it has to.
 _MAX_PAGES = 2**31 - 1
+_STATE_SHARE = 0.5  # The most of the cache's memory that state slots take by default.
+_SPARE_SLOTS = 8  # Enough for one sequence's longest draft.
 
 
 class _PageLimit(NamedTuple):
@@ -29,8 +41,13 @@ class _PageLimit(NamedTuple):
 
 
 def page_bytes(manifest: Manifest, devices: Container[int] = range(MAX_DEVICES)) -> int:
-    """Returns the bytes of one page that are on these devices."""
-    return sum(_row_bytes(each) for each in manifest.paged_buffers if each.device in devices)
+    """Returns the bytes of one full page that are on these devices."""
+    return sum(_row_sizes(manifest, devices, is_full=True))
+
+
+def side_bytes(manifest: Manifest, devices: Container[int] = range(MAX_DEVICES)) -> int:
+    """Returns the bytes of one window page or state slot that are on these devices."""
+    return sum(_row_sizes(manifest, devices, is_full=False))
 
 
 def weight_bytes(manifest: Manifest, devices: Container[int]) -> int:
@@ -60,30 +77,79 @@ def after_workspace(memory: MemoryBudget, workspace_bytes: Sequence[int]) -> Mem
 
 def count_pages(manifest: Manifest, options: EngineOptions, *memories: MemoryBudget) -> int:
     """Checks the number of pages asked for, or chooses one. Each memory has part of every page."""
-    limits = [_page_limit(manifest, options, memory) for memory in memories]
+    limits = [_page_limit(manifest, options, memory, memories) for memory in memories]
+    most, reason, _ = min(limits)
+    if not most and (asked := _side_asked(manifest, options)):
+        raise SharkrunError(
+            f"{_side_flag(manifest)} {asked} does not fit: each takes "
+            f"{side_bytes(manifest) >> 10} KiB, and {reason}"
+        )
     if options.pages is None:
         tightest = min(limits, key=lambda limit: limit.default)
         if not tightest.default:
+            size = page_bytes(manifest) + side_bytes(manifest)
+            remedy = f"lower {_side_flag(manifest)}, " if _side_asked(manifest, options) else ""
             raise SharkrunError(
-                f"no room for a page of {page_bytes(manifest) >> 10} KiB, as {tightest.reason}: "
-                "raise --memory-fraction, free some memory, or use smaller weights"
+                f"no room for a page of {size >> 10} KiB, as {tightest.reason}: "
+                f"{remedy}raise --memory-fraction, free some memory, or use smaller weights"
             )
         return tightest.default
-    most, reason, _ = min(limits)
     if options.pages > most:
         raise SharkrunError(f"{options.pages} pages do not fit: the most is {most}, as {reason}")
     return options.pages
 
 
-def free_after_pool(manifest: Manifest, memory: MemoryBudget, num_pages: int) -> int:
-    """Returns the bytes of a memory that the weights and the pool of pages leave."""
-    pool = num_pages * page_bytes(manifest, memory.devices)
-    return memory.free - weight_bytes(manifest, memory.devices) - pool
+def count_side(
+    manifest: Manifest, options: EngineOptions, num_pages: int, *memories: MemoryBudget
+) -> int:
+    """Returns the size of the side pool beside so many full pages, or 0 if the model has none."""
+    if asked := _side_asked(manifest, options):
+        return asked
+    if manifest.window:
+        return _window_shape(manifest, options).default_pool(num_pages)
+    if not manifest.has_state:
+        return 0
+    # Each sequence has a live slot and a rolling snapshot.
+    num_sequences = min(options.max_sequences, num_pages)
+    counts = [2 * num_sequences + num_pages * manifest.page_size // SNAPSHOT_TOKENS + _SPARE_SLOTS]
+    for memory in memories:
+        if sizes := _row_sizes(manifest, memory.devices, is_full=False):
+            share = int(_STATE_SHARE * _default_bytes(manifest, options, memory))
+            counts += [share // sum(sizes), memory.max_buffer // max(sizes)]
+    return max(min(counts), 1)
 
 
-def count_host_pages(manifest: Manifest, options: EngineOptions, num_pages: int, free: int) -> int:
+def check_window_pages(manifest: Manifest, options: EngineOptions, num_pages: int) -> None:
+    """Refuses a window pool in which the longest sequence could not run."""
+    if manifest.window and options.window_pages:
+        longest = min(num_pages, -(-manifest.max_context // manifest.page_size))
+        least = _window_shape(manifest, options).least_pool(longest)
+        if options.window_pages < least:
+            raise SharkrunError(
+                f"{options.window_pages} window pages are too few for a window of "
+                f"{manifest.window} tokens and steps of {options.token_budget}: give "
+                f"--window-pages at least {least}, or lower --token-budget"
+            )
+
+
+def free_after_pools(
+    manifest: Manifest, memory: MemoryBudget, num_pages: int, num_side: int
+) -> int:
+    """Returns the bytes of a memory that the weights and the pools leave."""
+    pools = _pool_bytes(manifest, memory.devices, num_pages, num_side)
+    return memory.free - weight_bytes(manifest, memory.devices) - pools
+
+
+def count_host_pages(
+    manifest: Manifest, options: EngineOptions, num_pages: int, num_side: int, free: int
+) -> int:
     """Checks the host pages asked for. By default, swapping gets `num_pages`, or half of `free`."""
-    most = max(free, 0) // page_bytes(manifest)
+
+    def is_too_many(count: int) -> bool:
+        host_side = host_share(num_side, PoolSize(num_pages, count))
+        return _pool_bytes(manifest, range(MAX_DEVICES), count, host_side) > free
+
+    most = _most_pages(is_too_many)
     if options.host_pages is None:
         return min(num_pages, most // 2) if options.preempt == "swap" else 0
     if options.host_pages > most:
@@ -92,34 +158,84 @@ def count_host_pages(manifest: Manifest, options: EngineOptions, num_pages: int,
 
 
 def check_disk_cap(manifest: Manifest, max_bytes: int) -> None:
-    least = _MIN_DISK_PAGES * page_bytes(manifest)
+    least = _MIN_DISK_PAGES * max(page_bytes(manifest), side_bytes(manifest))
     if max_bytes < least:
+        unit = "states" if manifest.has_state else "pages"
         raise SharkrunError(
-            f"--disk-cache-gb must hold {_MIN_DISK_PAGES} pages: give at least {least / 2**30:.2g}"
+            f"--disk-cache-gb must hold {_MIN_DISK_PAGES} {unit}: give at least {least / 2**30:.2g}"
         )
 
 
-def _row_bytes(buffer: PagedBuffer) -> int:
-    return buffer.page_elements * ELEMENT_BYTES[buffer.element]
+def _row_sizes(manifest: Manifest, devices: Container[int], is_full: bool) -> list[int]:
+    """Returns the bytes of a row of each buffer, of the full pool or else of the side pool."""
+    return [
+        each.page_elements * ELEMENT_BYTES[each.element]
+        for each in manifest.paged_buffers
+        if each.device in devices and (each.pool == FULL) == is_full
+    ]
 
 
-def _page_limit(manifest: Manifest, options: EngineOptions, memory: MemoryBudget) -> _PageLimit:
-    size = page_bytes(manifest, memory.devices)
+def _pool_bytes(manifest: Manifest, devices: Container[int], num_pages: int, num_side: int) -> int:
+    return num_pages * page_bytes(manifest, devices) + num_side * side_bytes(manifest, devices)
+
+
+def _side_asked(manifest: Manifest, options: EngineOptions) -> int | None:
+    """Returns the size given for the model's side pool. One for another kind of pool is ignored."""
+    if manifest.window:
+        return options.window_pages
+    return options.state_slots if manifest.has_state else None
+
+
+def _side_flag(manifest: Manifest) -> str:
+    return "--window-pages" if manifest.window else "--state-slots"
+
+
+def _window_shape(manifest: Manifest, options: EngineOptions) -> WindowShape:
+    budget = options.token_budget or _HOST_TOKEN_BUDGET
+    return WindowShape.of(manifest.window, manifest.page_size, budget)
+
+
+def _most_pages(is_too_many: Callable[[int], bool]) -> int:
+    return bisect.bisect_left(range(1, _MAX_PAGES + 1), True, key=is_too_many)
+
+
+def _page_limit(
+    manifest: Manifest,
+    options: EngineOptions,
+    memory: MemoryBudget,
+    memories: Sequence[MemoryBudget],
+) -> _PageLimit:
+    full_rows = _row_sizes(manifest, memory.devices, is_full=True)
+    side_rows = _row_sizes(manifest, memory.devices, is_full=False)
+
+    def total_bytes(num_pages: int) -> int:
+        num_side = count_side(manifest, options, num_pages, *memories)
+        return num_pages * sum(full_rows) + num_side * sum(side_rows)
+
+    def largest_buffer(num_pages: int) -> int:
+        num_side = count_side(manifest, options, num_pages, *memories)
+        return max(num_pages * max(full_rows, default=0), num_side * max(side_rows, default=0))
+
     free = _free_after_weights(manifest, memory)
-    most = min(free // size, _MAX_PAGES)
+    most = _most_pages(lambda count: total_bytes(count) > free)
     reason = f"{free >> 20} MiB are free beside the model"
-    widest_row = max(map(_row_bytes, manifest.paged_buffers))
-    if memory.max_buffer // widest_row < most:
-        most = memory.max_buffer // widest_row
+    most_in_a_buffer = _most_pages(lambda count: largest_buffer(count) > memory.max_buffer)
+    if most_in_a_buffer < most:
+        most = most_in_a_buffer
         reason = "that fills the device's largest buffer in each layer"
 
+    wanted = _default_bytes(manifest, options, memory)
+    default = _most_pages(lambda count: total_bytes(count) > wanted)
+    return _PageLimit(most, reason, min(default, most))
+
+
+def _default_bytes(manifest: Manifest, options: EngineOptions, memory: MemoryBudget) -> int:
+    """Returns the bytes that the pools take together, if their sizes are not given."""
+    free = _free_after_weights(manifest, memory)
     if options.memory_fraction is not None:
-        wanted = free * options.memory_fraction
-    elif memory.is_host:
-        wanted = min(free * DEFAULT_FRACTION, HOST_CAP)
-    else:
-        wanted = free * DEFAULT_FRACTION
-    return _PageLimit(most, reason, default=min(int(wanted) // size, most))
+        return int(free * options.memory_fraction)
+    wanted = int(free * DEFAULT_FRACTION)
+    return min(wanted, HOST_CAP) if memory.is_host else wanted
 
 
 def _free_after_weights(manifest: Manifest, memory: MemoryBudget) -> int:

@@ -1,6 +1,8 @@
 """Carries out the scheduler's page transfers, between the device, host memory and the disk."""
 
+import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 
 from sharkrun.runtime.kv_cache.device_pages import DevicePages
 from sharkrun.runtime.kv_cache.disk_pages import DiskPages
@@ -20,10 +22,15 @@ class Tiers:
 
     def transfer(self, transfers: Sequence[Transfer]) -> None:
         """Does the transfers in batches, with the effect of doing them in order."""
-        max_pages = max(_MAX_BATCH_BYTES // self.device.page_bytes, 1)
         for batch in independent_batches(transfers):
-            for start in range(0, len(batch), max_pages):
-                self._transfer_batch(batch[start : start + max_pages])
+            ends = itertools.accumulate(map(self._num_bytes, batch))
+            pieces = [end // _MAX_BATCH_BYTES for end in ends]
+            for _, piece in itertools.groupby(zip(pieces, batch, strict=True), itemgetter(0)):
+                self._transfer_batch([transfer for _, transfer in piece])
+
+    def _num_bytes(self, transfer: Transfer) -> int:
+        pages = [place.page for place in transfer if place.tier == "device"]
+        return self.device.page_bytes(pages[0]) if pages else 0
 
     def _transfer_batch(self, batch: Sequence[Transfer]) -> None:
         writes = []

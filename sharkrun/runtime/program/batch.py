@@ -10,15 +10,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sharkrun.bundle.signature import BAND, Edit, Penalty, Pick, Picked, Row, mask_width
+from sharkrun.bundle.manifest import Manifest
+from sharkrun.bundle.signature import BAND, Edit, Penalty, Pick, Picked, Row, State, mask_width
 from sharkrun.runtime.selection import EDIT, Selected, Selection
-from sharkrun.scheduling import LlmTaskInput, PendingToken
+from sharkrun.scheduling import LlmTask, LlmTaskInput, PendingToken
+from sharkrun.scheduling.tasks import RowState
 
 Array = NDArray[np.int32]
 _PICK = struct.Struct("<ififfQiiiii")  # The fields of `Pick`, with the key's two halves as one.
 _PENALTY = struct.Struct("<fffi")
 _NO_PENALTY = bytes(_PENALTY.size)
 _PENALTIES = 5  # That table's place among the others.
+_SIDE = 6  # That of `window_rows` or `states`.
 
 
 class TableSpec(NamedTuple):
@@ -26,6 +29,13 @@ class TableSpec(NamedTuple):
 
     vocab_size: int
     has_penalties: bool = True  # False in signature 1.
+    has_window: bool = False
+    has_state: bool = False
+
+    @staticmethod
+    def of(manifest: Manifest) -> "TableSpec":
+        has_window = manifest.window > 0
+        return TableSpec(manifest.vocab_size, manifest.has_history, has_window, manifest.has_state)
 
 
 class BatchShape(NamedTuple):
@@ -40,7 +50,7 @@ class BatchShape(NamedTuple):
     num_bands: int = 0  # 0 without adapters.
 
     def tables(self, spec: TableSpec) -> list[tuple[int, ...]]:
-        """Returns the shapes of tokens, rows, picks, edits, masks, and any penalties and bands."""
+        """Returns the shapes of the tables that the host writes, in the order of `signature`."""
         shapes = [
             (self.num_tokens,),
             (self.num_rows, Row.PAGES + self.num_pages),
@@ -50,6 +60,10 @@ class BatchShape(NamedTuple):
         ]
         if spec.has_penalties:
             shapes.append((self.num_picks, len(Penalty)))
+        if spec.has_window:
+            shapes.append((self.num_rows, Row.PAGES + self.num_pages))
+        if spec.has_state:
+            shapes.append((self.num_tokens, len(State)))
         return [*shapes, (self.num_bands, 1 + BAND)] if self.num_bands else shapes
 
 
@@ -58,15 +72,23 @@ class Batch:
 
     def __init__(
         self,
-        rows: Sequence[LlmTaskInput],
+        task: LlmTask,
         selections: Sequence[Selection],
         spec: TableSpec,
         slots: Mapping[str, int] | None = None,
         page_multiple: int = 1,
+        splits_rows: bool = False,
     ) -> None:
-        """The page table is padded to `page_multiple`, and edits and masks to a power of two."""
+        """The page table is padded to `page_multiple`, and edits and masks to a power of two.
+
+        With `splits_rows`, each token gets a row of its own.
+        """
+        self._states = _states_table(task) if spec.has_state else None
+        task = _one_token_rows(task) if splits_rows else task
+        rows = task.rows
         # This runs for every step, so it works on whole columns where it can.
         _, row_tokens, self._starts, self._pages, num_logits, *_ = zip(*rows, strict=True)
+        self._window_pages = task.window_pages or self._pages
         self._tokens = [
             -1 - token.index if isinstance(token, PendingToken) else token
             for token in itertools.chain.from_iterable(row_tokens)
@@ -101,15 +123,17 @@ class Batch:
     def arrays(self) -> list[Array]:
         """Returns the tables, each in an array of its own."""
         arrays = [np.zeros(shape, np.int32) for shape in self.shape.tables(self._spec)]
-        self.write(Tables(arrays))
+        self.write(Tables(arrays, self._spec))
         return arrays
 
     def write(self, tables: "Tables") -> None:
         """Fills tables of its own shape. Their padding keeps whatever it held: none is used."""
         tables.tokens[:] = array("i", self._tokens)
-        tables.offsets[:] = array("i", self._offsets)
-        tables.starts[:] = array("i", self._starts)
-        tables.write_pages(self._pages)
+        tables.rows.write(self._offsets, self._starts, self._pages)
+        if tables.window_rows:
+            tables.window_rows.write(self._offsets, self._starts, self._window_pages)
+        if self._states is not None:
+            tables.arrays[_SIDE][:] = self._states
         tables.picks[:] = self._picks
         for table, records in ((tables.edits, self._first_edits), (tables.masks, self._masks)):
             if records:
@@ -156,44 +180,76 @@ class Batch:
         return self._first_edits[edits]
 
 
-class Tables:
-    """The host memory that batches of one shape are written to."""
+class _RowsTable:
+    """The host memory of `rows`, or of `window_rows`."""
 
-    def __init__(self, arrays: Sequence[Array]) -> None:
-        self.arrays = arrays
-        tokens, self._rows, picks, edits, masks, *_ = arrays
-        self.tokens = tokens.data
-        self.offsets = self._rows[:, Row.OFFSET].data
-        self.starts = self._rows[:, Row.START].data
-        self.picks, self.edits, self.masks = (each.data.cast("B") for each in (picks, edits, masks))
-        self._written: Sequence[Sequence[int]] = ()  # The page tables that the memory holds.
+    def __init__(self, table: Array) -> None:
+        self._table = table
+        self._offsets = table[:, Row.OFFSET].data
+        self._starts = table[:, Row.START].data
+        self.written: Sequence[Sequence[int]] = ()  # The page tables that the memory holds.
 
-    def write_pages(self, tables: Sequence[Sequence[int]]) -> None:
-        """Writes each row's page table, unless that very object was written there last time.
+    def write(
+        self, offsets: Sequence[int], starts: Sequence[int], pages: Sequence[Sequence[int]]
+    ) -> None:
+        """Writes the rows, but not a page table that is the very object written there last time.
 
         So a page table must be replaced when it changes, and never changed in place.
         """
-        for index, (new, old) in enumerate(itertools.zip_longest(tables, self._written)):
+        self._offsets[:] = array("i", offsets)
+        self._starts[:] = array("i", starts)
+        for index, (new, old) in enumerate(itertools.zip_longest(pages, self.written)):
             if new is not old:
-                self._rows[index, Row.PAGES : Row.PAGES + len(new)] = new
-        self._written = tables
+                self._table[index, Row.PAGES : Row.PAGES + len(new)] = new
+        self.written = pages
+
+
+class Tables:
+    """The host memory that batches of one shape are written to."""
+
+    def __init__(self, arrays: Sequence[Array], spec: TableSpec) -> None:
+        self.arrays = arrays
+        tokens, rows, picks, edits, masks, *_ = arrays
+        self.tokens = tokens.data
+        self.rows = _RowsTable(rows)
+        self.window_rows = _RowsTable(arrays[_SIDE]) if spec.has_window else None
+        self.picks, self.edits, self.masks = (each.data.cast("B") for each in (picks, edits, masks))
 
     def invalidate(self) -> None:
         """Notes that something else has been written to the memory."""
-        self._written = ()
+        self.rows.written = ()
+        if self.window_rows:
+            self.window_rows.written = ()
 
 
-def one_token_rows(rows: Sequence[LlmTaskInput]) -> Sequence[LlmTaskInput]:
+def _one_token_rows(task: LlmTask) -> LlmTask:
     """Splits rows into single tokens. That is safe: a step writes all its keys, then reads any."""
-    return [
+    rows = [
         row._replace(
             tokens=(token,),
             start_position=row.start_position + index,
             num_logits=1 if index >= len(row.tokens) - row.num_logits else 0,
         )
-        for row in rows
+        for row in task.rows
         for index, token in enumerate(row.tokens)
     ]
+    tables = zip(task.rows, task.window_pages, strict=False)
+    window_pages = [table for row, table in tables for _ in row.tokens]
+    return LlmTask(tuple(rows), window_pages=tuple(window_pages))
+
+
+def _states_table(task: LlmTask) -> Array:
+    states = task.states or [RowState(slot) for slot in range(len(task.rows))]
+    lengths = [len(row.tokens) for row in task.rows]
+    *offsets, num_tokens = itertools.accumulate(lengths, initial=0)
+    table = np.zeros((num_tokens, len(State)), np.int32)
+    table[:, State.SLOT] = np.repeat([state.slot for state in states], lengths)
+    table[offsets, State.LENGTH] = lengths
+    table[:, State.SAVE] = -1
+    for offset, state in zip(offsets, states, strict=True):
+        for index, slot in state.saves:
+            table[offset + index, State.SAVE] = slot
+    return table
 
 
 def unpack(picked: Array, selections: Sequence[Selection], vocab_size: int) -> list[Selected]:

@@ -12,7 +12,7 @@ from sharkrun.runtime.program.batch import Batch, BatchShape, TableSpec
 from sharkrun.runtime.program.module import Module
 from sharkrun.runtime.program.steps import RecordedSteps, Recording, StepBuffers, StepKey, submit
 from sharkrun.runtime.selection import Outcome, Selection
-from sharkrun.scheduling import LlmTaskInput
+from sharkrun.scheduling import LlmTask
 from sharkrun.system.serial_executor import SerialExecutor
 
 # The number of a step's last submission, on the first device. A future if another thread submits.
@@ -25,13 +25,11 @@ class Model:
     One thread launches them. It or one other thread waits for them, in the same order.
     """
 
-    def __init__(
-        self, module: Module, vocab_size: int, page_size: int, has_history: bool = True
-    ) -> None:
+    def __init__(self, module: Module, spec: TableSpec, page_size: int) -> None:
         self.module = module
         self.device = module.devices[0]
         self.seconds = 0.0  # The total time with a step launched and not yet seen to end.
-        self._spec = TableSpec(vocab_size, has_penalties=has_history)
+        self._spec = spec
         self._page_size = page_size
         # Page tables are padded to whole spans of attention. That adds no work, and a step's shape
         # changes less often.
@@ -72,31 +70,31 @@ class Model:
 
     def pack(
         self,
-        rows: Sequence[LlmTaskInput],
+        task: LlmTask,
         selections: Sequence[Selection],
         slots: Mapping[str, int] | None = None,
     ) -> tuple[str, Batch]:
-        """Returns the entry point for these rows, and their batch.
+        """Returns the entry point for a task's rows, and their batch.
 
         A CPU uses `decode` if every row is one token, and a GPU if there are few tokens in all.
         """
+        rows = task.rows
         num_tokens = sum([len(row.tokens) for row in rows])
         is_decode = num_tokens == len(rows) if self.device.is_cpu else num_tokens <= FEW_TOKENS
-        if is_decode and num_tokens > len(rows):
-            rows = batch.one_token_rows(rows)
-        packed = Batch(rows, selections, self._spec, slots, self._pages_per_span)
+        splits_rows = is_decode and num_tokens > len(rows)
+        packed = Batch(task, selections, self._spec, slots, self._pages_per_span, splits_rows)
         return "decode" if is_decode else "prefill", packed
 
     def launch(
         self,
-        rows: Sequence[LlmTaskInput],
+        task: LlmTask,
         selections: Sequence[Selection],
         slots: Mapping[str, int] | None = None,
         wants_logits: bool = False,
     ) -> Callable[[], Outcome]:
         """Queues a step behind those in flight, and returns the call that waits for it, once."""
         launch_time = time.monotonic()
-        entry_point, packed = self.pack(rows, selections, slots)
+        entry_point, packed = self.pack(task, selections, slots)
         buffers = self._free_buffers.pop() if self._free_buffers else self._steps.new_buffers()
         recording = self._steps.recording(buffers, StepKey(entry_point, packed.shape, wants_logits))
         packed.write(recording.tables)

@@ -148,7 +148,8 @@ class RecordedSteps:
         if key.wants_logits:
             host_logits = _view(received, picked_bytes, logits.view.shape, np.float32)
         staging = upload, download
-        return Recording(staging, recorder.finish(), Tables(tables), host_picked, host_logits)
+        host_tables = Tables(tables, self._spec)
+        return Recording(staging, recorder.finish(), host_tables, host_picked, host_logits)
 
     def _record_kernels(self, recorder: Recorder, key: StepKey) -> list[DeviceArray]:
         """Records the entry point, and returns where it will leave `picked` and the logits."""

@@ -47,6 +47,7 @@ class WorkerHandle:
         self._interrupted = interrupted
         self._why_killed = ""
         self._tables = TableSender(2 * options.max_sequences)
+        self._window_tables = TableSender(2 * options.max_sequences)
         self._estimate = WorkEstimate(bundle.manifest)
         self._answers: queue.SimpleQueue[Ready | Outcome | RunnerLost] = queue.SimpleQueue()
         self._loads: dict[int, tuple[Load, Callable[[Load, int], None]]] = {}
@@ -82,9 +83,11 @@ class WorkerHandle:
         loads = {next(self._load_numbers): (load, loaded) for load in task.loads}
         self._owed_products.append(self._estimate.products(task))
         self._loads.update(loads)
-        bare = replace(task, rows=tuple([row._replace(pages=()) for row in task.rows]))
-        tables = self._tables.updates(task.rows)
-        self._send(Step(bare, tables, selections, wants_logits, list(loads)))
+        bare_rows = tuple([row._replace(pages=()) for row in task.rows])
+        bare = replace(task, rows=bare_rows, window_pages=())
+        tables = self._tables.updates(task.rows, [row.pages for row in task.rows])
+        window_tables = self._window_tables.updates(task.rows, task.window_pages)
+        self._send(Step(bare, tables, window_tables, selections, wants_logits, list(loads)))
 
     def receive(self) -> Outcome:
         outcome = self._answers.get()

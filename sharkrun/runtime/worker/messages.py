@@ -17,8 +17,9 @@ from sharkrun.scheduling import LlmTask
 
 
 class Step(NamedTuple):
-    task: LlmTask  # Its rows have no pages.
+    task: LlmTask  # Its rows have no pages, and it has no window pages.
     tables: list[TableUpdate]  # One for each row.
+    window_tables: list[TableUpdate]  # The same, if the task had window pages.
     selections: Sequence[Selection]
     wants_logits: bool
     load_numbers: list[int]
@@ -30,6 +31,7 @@ class Ready(NamedTuple):
     is_cpu: bool
     token_budget: int
     num_pages: int
+    num_side: int
     num_host_pages: int
     adapters: dict[str, str]
 

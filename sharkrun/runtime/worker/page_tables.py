@@ -22,21 +22,24 @@ class TableSender:
         # By task id and choice: a slot and its table. Least recently used first.
         self._sent: OrderedDict[Hashable, tuple[int, Sequence[int]]] = OrderedDict()
 
-    def updates(self, rows: Sequence[LlmTaskInput]) -> list[TableUpdate]:
+    def updates(
+        self, rows: Sequence[LlmTaskInput], tables: Sequence[Sequence[int]]
+    ) -> list[TableUpdate]:
+        """Encodes a table for each row. With no tables, there are no updates."""
         updates: list[TableUpdate] = []
         previous: tuple[int, Sequence[int]] = (0, ())
-        for row in rows:
+        for row, table in zip(rows, tables, strict=False):
             key = row.task_id, row.choice
             own = self._sent.pop(key, None)
             slot = own[0] if own else self._take_slot()
             base_slot, base = own or previous
-            if own and base is row.pages:  # A table is replaced, and never changed in place.
+            if own and base is table:  # A table is replaced, and never changed in place.
                 updates.append(slot)
             else:
-                num_kept = _shared_length(base, row.pages)
-                rest = array("i", row.pages[num_kept:]).tobytes()
+                num_kept = _shared_length(base, table)
+                rest = array("i", table[num_kept:]).tobytes()
                 updates.append((slot, base_slot, num_kept, rest))
-            previous = slot, row.pages
+            previous = slot, table
             self._sent[key] = previous
         return updates
 

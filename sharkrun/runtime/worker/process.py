@@ -46,6 +46,7 @@ class ProcessRunner:
         self.is_cpu = ready.is_cpu
         self.token_budget = ready.token_budget
         self.num_pages = ready.num_pages
+        self.num_side = ready.num_side
         self.num_host_pages = ready.num_host_pages
         self.adapters = ready.adapters
         # The scheduler is built for these, whatever memory is free at a restart.
@@ -53,6 +54,8 @@ class ProcessRunner:
             self._options,
             token_budget=self.token_budget,
             pages=self.num_pages,
+            window_pages=self.num_side if bundle.manifest.window else None,
+            state_slots=self.num_side if bundle.manifest.has_state else None,
             host_pages=self.num_host_pages,
         )
 

@@ -27,6 +27,7 @@ class _Server:
         self._connection = connection
         self._send_lock = threading.Lock()
         self._tables = TableReceiver()
+        self._window_tables = TableReceiver()
 
     def serve(self) -> None:
         runner = LocalRunner(*self._connection.recv())
@@ -35,6 +36,7 @@ class _Server:
                 runner.is_cpu,
                 runner.token_budget,
                 runner.num_pages,
+                runner.num_side,
                 runner.num_host_pages,
                 runner.adapters,
             )
@@ -62,7 +64,8 @@ class _Server:
             row._replace(pages=self._tables.apply(update))
             for row, update in zip(step.task.rows, step.tables, strict=True)
         ]
-        task = replace(step.task, rows=tuple(rows))
+        window_pages = tuple(map(self._window_tables.apply, step.window_tables))
+        task = replace(step.task, rows=tuple(rows), window_pages=window_pages)
         loaded = partial(self._loaded, dict(zip(task.loads, step.load_numbers, strict=True)))
         return runner.launch(task, step.selections, step.wants_logits, loaded)
 
