@@ -105,7 +105,7 @@ def test_a_hit_on_the_disk_changes_no_bit(vmfb, alone, tmp_path):
 
 @pytest.mark.parametrize("source", ["ngram", "model"])
 def test_speculation_changes_no_bit(vmfb, alone, cheap_drafts, source):
-    speculate = families.bundle(WINDOW) if source == "model" else source
+    speculate = tiny_bundle() if source == "model" else source
     with Engine.load(vmfb, pages=40, token_budget=40, speculate=speculate) as engine:
         assert answers(engine) == alone
         assert answers(engine, REQUESTS[5:6]) == alone[5:6]  # A GPU splits a few tokens into rows.
