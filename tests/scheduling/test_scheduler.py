@@ -56,7 +56,7 @@ def test_layers_that_pages_can_hold_are_scheduled_and_any_other_kind_is_refused(
     paged = [CacheSpec(FULL, 2, 16), CacheSpec(WINDOW, 2, 16, window=8)]
     scheduler = Scheduler(num_pages=8, cache_specs=paged)
     finishes_as_alone(scheduler, [LlmRequest("a", prompt(40), max_tokens=5)])
-    with pytest.raises(SharkrunError, match=r"layer 2 .* unknown kind 'state': upgrade"):
+    with pytest.raises(SharkrunError, match=r"layer 2 .* unknown kind 'sparse': upgrade"):
         Scheduler(num_pages=8, cache_specs=[*paged, CacheSpec("sparse", 2, 16)])
 
 
