@@ -5,9 +5,11 @@
     base        `WeightFormat`, the interface that packing and the kernels use
     floats      f32, f16 and bf16
     quantise    `QuantisedFormat`: small integer codes, with a scale for each block
-    readers     the pieces of kernel that read those
+    numbers     the types of those scales
+    readers     the pieces of kernel that read codes and scales
     uniform     q8, q4, and GGUF's other types of evenly spaced codes
     tables      GGUF's IQ4 types, of which `--weights q4` rounds to one
+    scaled      FP8, MXFP4, NVFP4 and the integers of AWQ, GPTQ and compressed-tensors
     gptq        rounding that is guided by a matrix's inputs
     packing     `Matrix`: a matrix cut into tiles, each stored in the matrix's format
     archive     the .irpa file

@@ -19,8 +19,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -49,15 +48,23 @@ class TileColumn(NamedTuple):
     num_blocks: int  # In each column.
 
 
-@dataclass(frozen=True)
 class WeightFormat(ABC):
-    """How weights are stored and read. A format has no state: its instances are all equal."""
+    """How weights are stored and read. Formats of one class and name are equal."""
 
-    name: ClassVar[str]  # Its key in `registry`, which manifests record.
-    bits: ClassVar[int]  # For each weight, not counting scales.
-    block_size: ClassVar[int] = BLOCK  # A matrix's inputs are padded to whole blocks.
-    gpu_dtype: ClassVar[str]  # The float type in which a matrix instruction takes the weights.
-    adapter_dtype: ClassVar[str] = "f16"  # Of the LoRA matrices of a model in this format.
+    name: str  # Its key in `registry`, which manifests record.
+    bits: int  # For each weight, not counting scales.
+    block_size: int = BLOCK  # A matrix's inputs are padded to whole blocks.
+    gpu_dtype: str  # The float type in which a matrix instruction takes the weights.
+    adapter_dtype: str = "f16"  # Of the LoRA matrices of a model in this format.
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and other.name == self.name
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name})"
 
     @property
     def block_words(self) -> int:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -38,7 +38,7 @@ if TYPE_CHECKING:
 class FloatFormat(WeightFormat):
     """Floats of the type `gpu_dtype`, which a CPU widens to f32 and multiplies with FMA."""
 
-    cpu_group: ClassVar[int] = 1  # Inputs of a column that lie side by side in the CPU order.
+    cpu_group: int = 1  # Inputs of a column that lie side by side in the CPU order.
 
     def stack(self, parts: Sequence[Tensor | Quantised]) -> Tensor:
         tensors = [as_tensor(part) for part in parts]

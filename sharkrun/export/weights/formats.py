@@ -6,6 +6,7 @@ from sharkrun.export.weights.base import WeightFormat
 from sharkrun.export.weights.floats import Float32
 from sharkrun.export.weights.quantise import QuantisedFormat, Quantiser
 from sharkrun.export.weights.registry import get_format
+from sharkrun.export.weights.scaled import ScaledFormat
 from sharkrun.export.weights.uniform import Q8
 
 __all__ = [
@@ -41,13 +42,17 @@ def common_format(formats: Collection[WeightFormat]) -> WeightFormat:
 
 
 def cuts_a_block(format: WeightFormat, edges: Sequence[int]) -> bool:
-    """Whether a slice of a matrix's inputs parts weights that share a scale."""
+    """Whether a range of inputs, stored in `for_inputs`, parts weights that shared a scale."""
+    if isinstance(format, ScaledFormat):
+        return False
     return isinstance(format, QuantisedFormat) and any(edge % format.block_size for edge in edges)
 
 
 def for_inputs(format: WeightFormat, edges: Sequence[int]) -> WeightFormat:
-    """The format for a slice of a matrix's inputs. Cutting a block means rounding it again."""
-    return Q8() if cuts_a_block(format, edges) and not isinstance(format, Quantiser) else format
+    """The format for a range of a matrix's inputs. Cutting a block means rounding it again."""
+    if isinstance(format, Quantiser) or not isinstance(format, QuantisedFormat):
+        return format
+    return format.for_slice(*edges) or Q8()
 
 
 def adapter_dtype(weights: str) -> str:

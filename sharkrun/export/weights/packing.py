@@ -108,7 +108,7 @@ class Matrix:
         if isinstance(weight, Tensor):
             yield from self._tiles(weight, self.padded_inputs).split(_TILES_AT_ONCE)
             return
-        tiles = weight.map(lambda each: self._tiles(each, each.shape[1]))
+        tiles = weight.padded().map(lambda each: self._tiles(each, each.shape[1]))
         for first in range(0, self.num_tiles, _TILES_AT_ONCE):
             yield tiles.map(itemgetter(slice(first, first + _TILES_AT_ONCE)))
 

@@ -1,9 +1,9 @@
 """What quantised formats share: weight = code * scale, plus an offset in some formats.
 
 A code is a small signed integer. It is stored as an unsigned field of `bits` bits, and each format
-says how the two correspond. Each block of a column has an f16 scale, and perhaps an f16 offset:
-these are its *terms*. In GGUF's K-quants a block is cut into groups, each of which multiplies every
-term by a small integer of its own.
+says how the two correspond. Each block of a column has a scale, and perhaps an offset or a zero
+point: these are its *terms*. In GGUF's K-quants and in NVFP4 a block is cut into groups, each of
+which multiplies every term by a one-byte number of its own.
 
 Fields of 5 or 6 bits are stored in two planes: their low 4 bits, and their high bits. A *chunk* is
 32 inputs, and a *line* is a word for each of a tile's 16 columns. A tile's layout is
@@ -11,8 +11,8 @@ Fields of 5 or 6 bits are stored in two planes: their low 4 bits, and their high
     cpu   [block][terms, then [chunk][multipliers, lines of high bits, lines of low bits]]
     gpu   the low bits, as `base` describes, then [block][terms, then [chunk][multipliers, lines]]
 
-    terms         [term][column] f16; on a GPU, columns c and c + 8 share a word
-    multipliers   [group][term][column] i8
+    terms         [term][column]; on a GPU, a term of n words has column c in word c % n
+    multipliers   [group][term][column]
 
 A word of a plane is cut into lanes: of 16 bits on a GPU, and of `cpu_lane_bits` on a CPU.
 Consecutive inputs go to consecutive lanes, so one shift and one mask give the fields of
@@ -27,19 +27,19 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from sharkrun.errors import SharkrunError
-from sharkrun.export.kernels.dsl.values import I8, I32, Value
-from sharkrun.export.weights import readers
+from sharkrun.export.kernels.dsl.values import F32, I8, I32, Value
+from sharkrun.export.weights import numbers, readers
 from sharkrun.export.weights.base import (
     BLOCK,
     CHUNK,
-    TILE,
     TileColumn,
     WeightFormat,
     as_words,
@@ -50,6 +50,7 @@ from sharkrun.export.weights.readers import CodeLayout
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
+    from sharkrun.export.kernels.dsl.workgroup import Workgroup
     from sharkrun.export.kernels.gpu.matrix import Words
     from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 
@@ -60,10 +61,16 @@ __all__ = ["BLOCK", "Quantised", "QuantisedFormat", "Quantiser", "as_tensor"]
 class Quantised:
     """Weights as the codes and terms of a format, before they are packed."""
 
-    codes: Tensor  # i8 [..., inputs]
-    scales: Tensor  # f16 [..., blocks * terms]: each block's scale, and then its offset.
+    codes: Tensor  # i8 [..., inputs]. The last block may be short.
+    # [..., blocks * terms]: each block's scale, and then its offset or zero point. They are floats
+    # that the format's types hold exactly.
+    scales: Tensor
     format: QuantisedFormat
-    multipliers: Tensor | None = None  # i8 [..., groups * terms]
+    multipliers: Tensor | None = None  # Bytes, as i8 [..., groups * terms], for whole blocks.
+
+    @property
+    def shape(self) -> torch.Size:
+        return self.codes.shape
 
     def group_terms(self) -> Tensor:
         """Gives f32 [..., group, term], where a block with no multipliers is one group."""
@@ -71,18 +78,32 @@ class Quantised:
         terms = self.scales.float().unflatten(-1, (-1, layout.num_terms))
         if self.multipliers is None:
             return terms
+        multipliers = numbers.decode(self.multipliers, self.format.multiplier_type)
         shape = (terms.shape[-2], -1, layout.num_terms)
-        return (terms[..., None, :] * self.multipliers.unflatten(-1, shape)).flatten(-3, -2)
+        return (terms[..., None, :] * multipliers.unflatten(-1, shape)).flatten(-3, -2)
 
     def float(self) -> Tensor:
         """Dequantises them."""
         terms = self.group_terms()
-        values = self.codes.unflatten(-1, (terms.shape[-2], -1)) * terms[..., :1]
-        return (values + terms[..., 1:] if self.format.has_offsets else values).flatten(-2)
+        codes = self.format.code_values(self.padded().codes).unflatten(-1, (terms.shape[-2], -1))
+        if self.format.has_zero_points:
+            values = (codes - terms[..., 1:]).mul_(terms[..., :1])
+        elif self.format.has_offsets:
+            values = (codes * terms[..., :1]).add_(terms[..., 1:])
+        else:
+            values = codes * terms[..., :1]
+        return values.flatten(-2)[..., : self.shape[-1]]
+
+    def padded(self) -> Quantised:
+        """Fills a short last block with zero codes."""
+        missing = -self.shape[-1] % self.format.block_size
+        return replace(self, codes=pad(self.codes, (0, missing))) if missing else self
 
     def largest_possible(self) -> Tensor:
         """Gives a bound on the weights' magnitudes, from the terms alone."""
         largest = self.group_terms().abs().flatten(0, -2).amax(0)
+        if self.format.has_zero_points:
+            return largest[0] * (self.format.max_code + largest[1])
         return largest[0] * self.format.max_code + largest[1:].sum()
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Quantised:
@@ -90,15 +111,24 @@ class Quantised:
         multipliers = None if self.multipliers is None else change(self.multipliers)
         return Quantised(change(self.codes), change(self.scales), self.format, multipliers)
 
-    def __getitem__(self, cut: tuple[slice, slice]) -> Tensor | Quantised:
-        """Some rows and columns of a matrix: as floats, if the columns are not whole blocks."""
-        rows, columns = cut
-        size = self.format.block_size
-        if columns.start % size or columns.stop % size:
-            return self.float()[cut]
-        num_blocks = self.codes.shape[1] // size
-        blocks = slice(columns.start // size, columns.stop // size)
-        return self.map(lambda each: each.unflatten(1, (num_blocks, -1))[rows, blocks].flatten(1))
+    def __getitem__(self, cut: slice | Tensor | tuple[slice | Tensor, slice]) -> Tensor | Quantised:
+        """Some rows, or rows and columns, of a matrix: as floats, if no format holds the codes."""
+        rows, columns = cut if isinstance(cut, tuple) else (cut, slice(None))
+        kept = self.map(lambda each: each[rows])
+        start, stop, step = columns.indices(self.shape[1])
+        format = self.format.for_slice(start, stop) if step == 1 else None
+        if format is None:
+            return kept.float()[:, columns]
+        firsts = torch.arange(start, stop, format.block_size)  # The new blocks' first inputs.
+        terms = kept.scales.unflatten(1, (-1, format.layout.num_terms))
+        scales = terms[:, firsts // self.format.block_size].flatten(1)
+        multipliers = kept.multipliers
+        if multipliers is not None:
+            first = start // format.group_size * format.layout.num_terms
+            count = scales.shape[1] * format.block_size // format.group_size
+            multipliers = multipliers[:, first : first + count]
+            multipliers = pad(multipliers, (0, count - multipliers.shape[1]))
+        return Quantised(kept.codes[:, start:stop], scales, format, multipliers)
 
 
 def as_tensor(weights: Tensor | Quantised) -> Tensor:
@@ -113,10 +143,14 @@ class QuantisedFormat(WeightFormat):
     Such a format stores codes that a checkpoint brings. One that rounds floats is a `Quantiser`.
     """
 
-    max_code: ClassVar[int]  # The largest magnitude of a code.
-    has_offsets: ClassVar[bool] = False
-    group_size: ClassVar[int] = 0  # If set, to 16 or 32, so many inputs share multipliers.
-    cpu_lane_bits: ClassVar[int] = 8
+    max_code: int  # The largest magnitude of a code.
+    has_integer_codes = True  # If not, a CPU multiplies in floats.
+    has_offsets: bool = False
+    has_zero_points = False  # Then the second term is a code, and the offset is -code * scale.
+    scale_type = "f16"  # As `numbers` names it. An offset has the same type.
+    multiplier_type = "i8"
+    group_size: int = 0  # If set, to 16 or 32, so many inputs share multipliers.
+    cpu_lane_bits: int = 8
     gpu_dtype = "f16"
 
     @abstractmethod
@@ -131,10 +165,24 @@ class QuantisedFormat(WeightFormat):
     def decode(self, field: Value) -> Value:
         """Emits `from_fields`, for a scalar or a vector of i32."""
 
+    def code_values(self, codes: Tensor) -> Tensor:
+        """The numbers that i8 codes stand for."""
+        return codes
+
+    def field_value(self, workgroup: Workgroup, field: Value) -> Value:
+        """Emits the f32 that a field stands for."""
+        return self.decode(field).to(F32)
+
+    def for_slice(self, start: int, stop: int) -> QuantisedFormat | None:
+        """The format that holds this range of a matrix's inputs exactly, if there is one."""
+        return None if start % self.block_size or stop % self.block_size else self
+
     @property
     def layout(self) -> CodeLayout:
-        num_terms = 2 if self.has_offsets else 1
-        return CodeLayout(self.bits, self.block_size, self.group_size, num_terms)
+        types = [self.scale_type]
+        if self.has_offsets:
+            types.append("i8" if self.has_zero_points else self.scale_type)
+        return CodeLayout(self.bits, self.block_size, self.group_size, tuple(types))
 
     @property
     def block_words(self) -> int:
@@ -170,9 +218,6 @@ class QuantisedFormat(WeightFormat):
         layout = self.layout
         fields = self.to_fields(tiles.codes.int())
         low = self._pack_plane(fields & layout.low_mask, layout.low_bits, order)
-        terms = tiles.scales.mT  # [tile, block and term, column]
-        if order == "gpu":
-            terms = terms.unflatten(2, (2, TILE // 2)).mT
 
         # Each of these is in the order of the chunks.
         parts = [] if tiles.multipliers is None else [tiles.multipliers.mT]
@@ -180,7 +225,7 @@ class QuantisedFormat(WeightFormat):
             parts.append(self._pack_plane(fields >> layout.low_bits, layout.high_bits, order).mT)
         if order == "cpu":
             parts.append(low.mT)
-        blocks = as_words(terms, 1).unflatten(1, (-1, layout.term_words))
+        blocks = self._pack_terms(tiles.scales, order)
         if parts:
             num_chunks = fields.shape[2] // CHUNK
             chunks = [as_words(part, 1).unflatten(1, (num_chunks, -1)) for part in parts]
@@ -200,9 +245,6 @@ class QuantisedFormat(WeightFormat):
         chunks = chunks.reshape(len(packed), num_chunks, chunks.shape[2] // layout.chunks_per_block)
         multipliers, high, low = chunks.tensor_split([layout.high_start, layout.low_start], 2)
 
-        terms = terms.contiguous().view(torch.float16)
-        if order == "gpu":
-            terms = terms.unflatten(2, (-1, TILE // 2, 2)).mT
         low = deinterleave(first_part, 4) if order == "gpu" else deinterleave(low, 1)
         fields = self._unpack_plane(low, layout.low_bits, order)
         if layout.high_bits:
@@ -210,10 +252,30 @@ class QuantisedFormat(WeightFormat):
             fields |= high_bits << layout.low_bits
         return Quantised(
             self.from_fields(fields).to(torch.int8),
-            deinterleave(terms, 1),
+            self._unpack_terms(terms, order),
             self,
             deinterleave(multipliers.contiguous().view(torch.int8), 1) if self.group_size else None,
         )
+
+    def _pack_terms(self, scales: Tensor, order: str) -> Tensor:
+        """[tile, column, block and term] to [tile, block, word]."""
+        types = self.layout.term_types
+        words = []
+        for term, kind in enumerate(types):
+            stored = numbers.encode(scales[..., term :: len(types)].mT, kind)
+            if order == "gpu":
+                stored = stored.unflatten(2, (32 // numbers.bits_of(kind), -1)).mT
+            words.append(as_words(stored.contiguous(), 2))
+        return torch.cat(words, 2)
+
+    def _unpack_terms(self, words: Tensor, order: str) -> Tensor:
+        layout = self.layout
+        terms = []
+        for term, kind in enumerate(layout.term_types):
+            own = words[..., layout.term_start(term) : layout.term_start(term + 1)]
+            values = numbers.decode(own.flatten().contiguous(), kind).view(*own.shape, -1)
+            terms.append((values.mT if order == "gpu" else values).flatten(2).mT)
+        return torch.stack(terms, -1).flatten(2)
 
     def _pack_plane(self, fields: Tensor, bits: int, order: str) -> Tensor:
         """[tile, column, input] to [tile, column, word]."""
@@ -258,13 +320,13 @@ class QuantisedFormat(WeightFormat):
         return [*low_bits, *readers.gpu_load_extras(self.layout, source, run)]
 
     def gpu_floats(self, workgroup: GpuWorkgroup, loaded: Words) -> list[Value]:
-        return readers.GpuRun(self.layout, loaded).floats(workgroup, self.decode)
+        return readers.GpuRun(self.layout, loaded).floats(workgroup, self)
 
 
 class Quantiser(QuantisedFormat):
     """A format that can round floats. It has a scale for each block, and no other term."""
 
-    needs_calibration: ClassVar[bool] = False  # Whether export guides its rounding with a text.
+    needs_calibration: bool = False  # Whether export guides its rounding with a text.
 
     @abstractmethod
     def find_scales(self, blocks: Tensor) -> Tensor:

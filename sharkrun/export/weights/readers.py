@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from sharkrun.export.kernels.dsl.values import F32, I8, I16, I32, INDEX, Size, Value
-from sharkrun.export.weights.base import CHUNK, RUN, TILE, TileColumn, gather_half
+from sharkrun.export.kernels.dsl.values import I8, I16, I32, INDEX, Size, Value
+from sharkrun.export.weights import numbers
+from sharkrun.export.weights.base import CHUNK, RUN, TILE, TileColumn
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
     from sharkrun.export.kernels.dsl.memory import Buffer
+    from sharkrun.export.kernels.dsl.workgroup import Workgroup
     from sharkrun.export.kernels.gpu.matrix import Words
     from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
     from sharkrun.export.weights.quantise import QuantisedFormat
 
 QUAD = 4  # Inputs whose codes fill a word, at a byte each.
-_HALVES_WORDS = TILE // 2  # An f16 for each column.
 _BYTES_WORDS = TILE // 4  # A byte for each column.
+_INTEGERS = {8: I8, 16: I16, 32: I32}
 _ALL_BYTES = 0x01010101  # Multiplying by this copies a byte into all those of a word.
 BOTH_HALVES = 0x10001  # And this copies 16 bits into both halves.
 
@@ -30,7 +31,11 @@ class CodeLayout:
     bits: int
     block_size: int
     group_size: int  # 0 if there are no multipliers.
-    num_terms: int
+    term_types: tuple[str, ...]  # As `numbers` names them.
+
+    @property
+    def num_terms(self) -> int:
+        return len(self.term_types)
 
     @property
     def low_bits(self) -> int:
@@ -59,7 +64,7 @@ class CodeLayout:
 
     @property
     def term_words(self) -> int:
-        return self.num_terms * _HALVES_WORDS
+        return self.term_start(self.num_terms)
 
     @property
     def high_start(self) -> int:
@@ -87,6 +92,10 @@ class CodeLayout:
         """How many words `gpu_load_extras` gives."""
         return bool(self.high_bits) + self.num_terms * (2 if self.group_size else 1)
 
+    def term_start(self, term: int) -> int:
+        """Where in a block a term starts."""
+        return sum(TILE * numbers.bits_of(kind) // 32 for kind in self.term_types[:term])
+
     def multiplier_start(self, group: Any, term: int) -> Any:
         """Where in a chunk one of its groups has the multipliers of a term."""
         return (group * self.num_terms + term) * _BYTES_WORDS
@@ -98,8 +107,12 @@ def field_shift(index: Any, bits: int, lane_bits: int) -> Any:
     return index % num_lanes * lane_bits + index // num_lanes * bits
 
 
-def _signed_byte(word: Value) -> Value:
-    return (word << 24).shift_signed(24)
+def _weight(format: QuantisedFormat, workgroup: Workgroup, field: Value, terms: Words) -> Value:
+    """Emits the f32 weight of a field, given its group's f32 terms."""
+    code = format.field_value(workgroup, field)
+    if format.has_zero_points:
+        return (code - terms[1]) * terms[0]
+    return workgroup.fma(code, *terms) if format.has_offsets else code * terms[0]
 
 
 class CpuChunk:
@@ -146,14 +159,21 @@ class CpuChunk:
         """Emits the f32 scale of one of the chunk's groups, and its offset if it has one."""
         layout = self._layout
         terms = []
-        for term in range(layout.num_terms):
-            halves = self._words.load(self._block_start + term * _HALVES_WORDS, _HALVES_WORDS)
-            value = self._workgroup.widen(halves.view(I16), "f16")
+        for term, kind in enumerate(layout.term_types):
+            value = self._numbers(self._block_start + layout.term_start(term), kind)
             if layout.group_size:
                 at = self.start + layout.multiplier_start(group, term)
-                value *= self._words.load(at, _BYTES_WORDS).view(I8).to(I32).to(F32)
+                value *= self._numbers(at, self._format.multiplier_type)
             terms.append(value)
+        if self._format.has_zero_points:
+            terms[1] *= terms[0] * -1.0
         return terms
+
+    def _numbers(self, at: Value, kind: str) -> Value:
+        bits = numbers.bits_of(kind)
+        words = self._words.load(at, TILE * bits // 32)
+        stored = words if bits == 32 else words.view(_INTEGERS[bits])
+        return numbers.widen(self._workgroup, stored, kind)
 
     def _line(self, at: Value) -> Value:
         return self._words.load(at, TILE)
@@ -175,21 +195,24 @@ def cpu_gather(
         shift = field_shift(index % per_word, bits, format.cpu_lane_bits)
         return (workgroup.gather(source.words, base, offset) >> shift) & ((1 << bits) - 1)
 
-    def term(number: int) -> Value:
-        first_word = block_start + number * _HALVES_WORDS
-        half = gather_half(workgroup, source.words, base, first_word, source.column)
-        value = workgroup.widen(half, "f16")
-        if not layout.group_size:
-            return value
-        offset = start + layout.multiplier_start(index % CHUNK // layout.group_size, number)
-        word = workgroup.gather(source.words, base, offset + source.column // 4)
-        return value * _signed_byte(word >> (source.column % 4 * 8)).to(F32)
+    def number(first_word: Value, kind: str) -> Value:
+        bits = numbers.bits_of(kind)
+        per_word = 32 // bits
+        word = workgroup.gather(source.words, base, first_word + source.column // per_word)
+        return numbers.widen(workgroup, word >> (source.column % per_word * bits), kind)
+
+    terms = []
+    for term, kind in enumerate(layout.term_types):
+        value = number(block_start + layout.term_start(term), kind)
+        if layout.group_size:
+            offset = layout.multiplier_start(index % CHUNK // layout.group_size, term)
+            value *= number(start + offset, format.multiplier_type)
+        terms.append(value)
 
     field = plane(layout.low_start, layout.low_bits)
     if layout.high_bits:
         field |= plane(layout.high_start, layout.high_bits) << layout.low_bits
-    code = format.decode(field).to(F32)
-    return workgroup.fma(code, term(0), term(1)) if format.has_offsets else code * term(0)
+    return _weight(format, workgroup, field, terms)
 
 
 def gpu_load_extras(layout: CodeLayout, source: TileColumn, run: Value) -> list[Value]:
@@ -207,9 +230,11 @@ def gpu_load_extras(layout: CodeLayout, source: TileColumn, run: Value) -> list[
         return source.words[source.tile.to(INDEX) * tile_words + in_tile.to(INDEX)]
 
     words = []
-    for term in range(layout.num_terms):
-        pair = load(block_start + term * _HALVES_WORDS + column % _HALVES_WORDS)
-        words.append(pair >> (column // _HALVES_WORDS * 16))
+    for term, kind in enumerate(layout.term_types):
+        bits = numbers.bits_of(kind)
+        num_words = TILE * bits // 32
+        word = load(block_start + layout.term_start(term) + column % num_words)
+        words.append(word >> (column // num_words * bits))
     if not layout.low_start:
         return words
 
@@ -245,13 +270,15 @@ class GpuRun:
             pairs[index] |= (high & (layout.high_mask * BOTH_HALVES)) << layout.low_bits
         return pairs
 
-    def floats(self, workgroup: GpuWorkgroup, decode: Callable[[Value], Value]) -> list[Value]:
+    def floats(self, workgroup: GpuWorkgroup, format: QuantisedFormat) -> list[Value]:
         """Emits the run's f32 weights."""
         layout = self._layout
-        terms = [workgroup.widen(word, "f16") for word in self.extras[: layout.num_terms]]
-        for term in range(layout.num_terms if layout.group_size else 0):
-            terms[term] *= _signed_byte(self.extras[layout.num_terms + term]).to(F32)
-        scale, *offset = terms
+        terms = []
+        for term, kind in enumerate(layout.term_types):
+            value = numbers.widen(workgroup, self.extras[term], kind)
+            if layout.group_size:
+                multiplier = self.extras[layout.num_terms + term]
+                value *= numbers.widen(workgroup, multiplier, format.multiplier_type)
+            terms.append(value)
         fields = [field for pair in self.field_pairs() for field in (pair & 0xFFFF, pair >> 16)]
-        codes = [decode(field).to(F32) for field in fields]
-        return [workgroup.fma(code, scale, *offset) if offset else code * scale for code in codes]
+        return [_weight(format, workgroup, field, terms) for field in fields]

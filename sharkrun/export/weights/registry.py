@@ -32,6 +32,7 @@ KEPT_FORMATS = {
     "q6_k": "sharkrun.export.weights.uniform:Q6K",
     "iq4_nl": "sharkrun.export.weights.tables:IQ4NL",
     "iq4_xs": "sharkrun.export.weights.tables:IQ4XS",
+    "mxfp4": "sharkrun.export.weights.scaled:MXFP4",
 }
 
 
@@ -41,6 +42,10 @@ def choices() -> tuple[str, ...]:
 
 
 def get_format(name: str) -> WeightFormat:
+    """Finds a listed format, or one of `scaled`, whose name gives its parameters."""
     known = FORMATS | KEPT_FORMATS
+    parse = pkgutil.resolve_name("sharkrun.export.weights.scaled:parse")
+    if name not in known and (format := parse(name)):
+        return format
     require(name in known, "a weight format", name, f"one of {', '.join(known)}")
     return pkgutil.resolve_name(known[name])()

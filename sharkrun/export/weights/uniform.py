@@ -6,13 +6,14 @@ to `tables.IQ4NL`.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from sharkrun.export.kernels.dsl.values import F16, I32, Value
+from sharkrun.export.kernels.dsl.values import F16, F32, I32, Value
 from sharkrun.export.kernels.gpu.matrix import floats
 from sharkrun.export.weights.base import WeightFormat
+from sharkrun.export.weights.numbers import signed_byte
 from sharkrun.export.weights.quantise import QuantisedFormat, Quantiser
 from sharkrun.export.weights.readers import BOTH_HALVES, GpuRun
 from sharkrun.export.weights.tables import IQ4NL
@@ -27,7 +28,7 @@ _F16_1024 = 0x6400  # The bits of 1024, at which the last place of an f16 is 1.
 class UniformFormat(QuantisedFormat):
     """A field is its code plus `zero_point`, which makes it unsigned."""
 
-    zero_point: ClassVar[int] = 0
+    zero_point: int = 0
 
     def to_fields(self, codes: Tensor) -> Tensor:
         return codes + self.zero_point
@@ -53,19 +54,24 @@ class UniformFormat(QuantisedFormat):
         """Dequantises two weights at a time in f16, with no conversion from integers.
 
         A field ORed into the bits of 1024 makes the f16 `1024 + field`, so subtracting
-        `1024 + zero_point` leaves the code. This needs the scale to be an f16, and the only term.
+        `1024 + zero_point` leaves the code. This needs an f16 scale, and no offset.
         """
-        if unit.kind == "f32" or self.has_offsets or self.group_size:
+        is_simple = self.layout.term_types in (("f16",), ("f16", "i8")) and not self.group_size
+        if unit.kind == "f32" or not is_simple:
             return super().gpu_operands(unit, loaded)
         workgroup = unit.workgroup
         run = GpuRun(self.layout, loaded)
         pairs = [pair | (_F16_1024 * BOTH_HALVES) for pair in run.field_pairs()]
         scale_bits = run.extras[0] & 0xFFFF
+        zero = unit.kernel.constant(self.zero_point, I32)
+        if self.has_zero_points:
+            zero += signed_byte(run.extras[1])
         if not workgroup.has_f16:
             scale = workgroup.widen(scale_bits, "f16")
+            bias = (zero + 1024).to(F32)
             biased = floats(workgroup, pairs, "f16")
-            return unit.pack([(each - (1024 + self.zero_point)) * scale for each in biased])
-        bias_word = unit.kernel.constant((_F16_1024 + self.zero_point) * BOTH_HALVES, I32)
+            return unit.pack([(each - bias) * scale for each in biased])
+        bias_word = (zero + _F16_1024) * BOTH_HALVES
         scale_pair = scale_bits * BOTH_HALVES
         bias, scale, *biased = (word.splat(1).view(F16) for word in (bias_word, scale_pair, *pairs))
         return [((pair - bias) * scale).view(I32).lane(0) for pair in biased]
@@ -83,7 +89,8 @@ class Q8(UniformFormat, Quantiser):
     def holds(self, other: WeightFormat) -> bool:
         if not isinstance(other, QuantisedFormat):
             return False
-        return other.block_size == self.block_size and not other.has_offsets
+        has_same_terms = other.layout.term_types == self.layout.term_types
+        return other.block_size == self.block_size and has_same_terms and other.has_integer_codes
 
     def find_scales(self, blocks: Tensor) -> Tensor:
         return blocks.abs().amax(-1, keepdim=True) / 127

@@ -14,6 +14,7 @@ from sharkrun.export import ops
 from sharkrun.export.dtypes import DTYPES, FLOATS
 from sharkrun.export.ops import experts, lora, probes, tensor_parallel
 from sharkrun.export.per_token import per_token
+from sharkrun.export.weights import numbers
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.quantise import Quantised, QuantisedFormat, Quantiser
 from tests.export.kernels import programs
@@ -61,16 +62,32 @@ def stacked_outputs(matrix):
 def random_codes(format, outputs, inputs):
     """Weights of a format that cannot round floats, with fields and multipliers of all sizes."""
     fields = torch.randint(1 << format.bits, (outputs, inputs), dtype=torch.int32)
-    terms = torch.randn(outputs, inputs // format.block_size, format.layout.num_terms)
+    num_blocks = -(-inputs // format.block_size)
+    terms = torch.randn(outputs, num_blocks, format.layout.num_terms) / inputs**0.5
     terms[..., 0] /= format.max_code
+    if not format.has_integer_codes:
+        fields = without_fp8_nan(fields)
     multipliers = None
     if format.group_size:
-        shape = (outputs, inputs // format.group_size * format.layout.num_terms)
+        shape = (outputs, terms[0].numel() * format.block_size // format.group_size)
         multipliers = torch.randint(-128, 128, shape, dtype=torch.int8)
+        if format.multiplier_type == "e4m3":
+            multipliers = without_fp8_nan(multipliers)
         terms /= 128
+    if format.has_zero_points:
+        terms[..., 1] = torch.randint(-format.max_code, format.max_code, terms.shape[:2])
+        terms[..., 0] /= 2
+    if format.scale_type == "e8m0":
+        terms = terms.abs()
     terms[0] = 0
-    scales = (terms / inputs**0.5).flatten(1).half()
-    return Quantised(format.from_fields(fields).to(torch.int8), scales, format, multipliers)
+    for term, kind in enumerate(format.layout.term_types):
+        terms[..., term] = numbers.decode(numbers.encode(terms[..., term], kind), kind)
+    codes = format.from_fields(fields).to(torch.int8)
+    return Quantised(codes, terms.flatten(1), format, multipliers)
+
+
+def without_fp8_nan(fields):
+    return fields.where(fields & 0x7F != 0x7F, 0)
 
 
 def packed(matrix):
@@ -454,11 +471,27 @@ def cases(order):
     made |= saved_modules()
     made |= mixer_cases(order)
     made |= per_token_programs()
+    made |= scaled_formats(order)
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")
         elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
             made[f"{name}_few"] = one_token_rows(case)
+    return made
+
+
+def scaled_formats(order):
+    """Between them, these have every element and type of scale, and short last blocks."""
+    made = {}
+    for name, format, inputs in (
+        ("mxfp4", "mxfp4", 96),
+        ("nvfp4", "nvfp4_g96", 80),
+        ("int4", "int4_g64_f16_zp", 160),
+        ("int8", "int8_g96_bf16_zp", 96),
+    ):
+        outputs = 150 if name == "fp8" else 37  # Its own loop reads a single row in streams too.
+        made[f"project_{name}"] = projection(order, format, outputs, inputs, extras="whole")
+        made[f"embed_{name}"] = embedding(order, format, inputs=inputs)
     return made
 
 

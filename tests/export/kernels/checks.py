@@ -22,20 +22,21 @@ ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 # emulated instruction. A card gets them all.
 ON_VULKAN = {
     "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take|select_large"
+    "|project_(..fp4|fp8)_few"
     "|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
     "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state|per_token",
-    "emulated-mma": "project_(f16_gated|q8_odd_few)|attend_f16",
+    "emulated-mma": "project_(f16_gated|(q8_odd|int4)_few)|attend_f16",
     "emulated-mfma": "project_(bf16|outliers_q4)_few|attend_bf16_window_few",
     "emulated-wmma3": "project_f16_gated_few",
     "emulated-wmma4": "project_bf16_few",
 }
 # These instruction sets add a few instructions to another, and get the cases that use them.
 ON_CPU = {
-    "amx": "project_(q|iq|bf16|experts|outliers_q8)|attend|multiply",
+    "amx": "project_(q|iq|nvfp4|int8|bf16|experts|outliers_q8)|attend|multiply",
     "avx512bf16": "project_bf16|attend|multiply_bf16",
     "avxvnni": "project_(q8_(gated|tall)|q5_k|iq4)|multiply_q8",
     "dotprod": "project_(q8_gated|q5_k)|multiply_q8",
-    "i8mm": "project_(q8_tall|q6_k|iq4)|multiply_q8",
+    "i8mm": "project_(q8_tall|q6_k|iq4|mxfp4)|multiply_q8",
 }
 ROUNDED_TOLERANCES = {"i16": 1e-3, "i8": 4e-2, "bf16": 3e-2}
 
@@ -46,7 +47,7 @@ def cpu_rounding(isa, op):
         return "bf16" if bf16_attention.suits(isa, op) else None
     if not isinstance(op, ops.Project):
         return None
-    if isinstance(op.matrix.format, QuantisedFormat):
+    if isinstance(op.matrix.format, QuantisedFormat) and op.matrix.format.has_integer_codes:
         return dots_for(isa, op.matrix.format).activation.element
     return "bf16" if isa.bf16_dot and op.matrix.format.name == "bf16" else None
 

@@ -18,6 +18,7 @@ from sharkrun.export.kernels.dsl.builder import Variable
 from sharkrun.export.kernels.dsl.values import F32, I8, I32, Value, concatenate
 from sharkrun.export.kernels.dsl.workgroup import ROUNDER, ROUNDER_BITS, Strip
 from sharkrun.export.weights.base import CHUNK
+from sharkrun.export.weights.numbers import bits_of
 from sharkrun.export.weights.quantise import QuantisedFormat
 from sharkrun.export.weights.readers import QUAD, field_shift
 
@@ -73,10 +74,11 @@ def sums_start(workgroup: CpuWorkgroup, format: QuantisedFormat) -> int:
     """Gives the value from which a sum in a vector register starts.
 
     A sum of byte products is small enough to be added to the bits of `ROUNDER`. It is then a float
-    already, which saves an instruction.
+    already, which saves an instruction. `add_group` cannot undo that exactly with an f32 scale.
     """
     is_small = dots_for(workgroup.isa, format).activation == I8
-    return ROUNDER_BITS if is_small and workgroup.has_fma else 0
+    is_exact = workgroup.has_fma and bits_of(format.scale_type) < F32.bits
+    return ROUNDER_BITS if is_small and is_exact else 0
 
 
 def add_group(

@@ -254,6 +254,6 @@ def multiplier_for(workgroup: CpuWorkgroup, job: Projection) -> AmxMultiplier | 
     format = job.matrix.format
     if not workgroup.isa.has_amx:
         return None
-    if isinstance(format, QuantisedFormat):
+    if isinstance(format, QuantisedFormat) and format.has_integer_codes:
         return _IntegerMultiplier(workgroup, job, format)
     return _BFloat16Multiplier(workgroup, job) if isinstance(format, BFloat16) else None

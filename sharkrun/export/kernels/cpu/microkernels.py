@@ -4,6 +4,7 @@ Algorithm. A vector holds one sum for each of a tile's 16 output columns. Each s
 of weights, broadcasts an activation, and accumulates, so no sum is ever reduced across lanes.
 
     float weights       FMA in f32, input by input
+    FP8 weights         The same, once each is widened to f32 and multiplied by its scale
     bf16 weights        Where the CPU has a bf16 dot product, activations are rounded to bf16 for it
     quantised weights   See `integer_microkernels`
 
@@ -22,9 +23,12 @@ from sharkrun.export.kernels.cpu.activations import chunks_of_row
 from sharkrun.export.kernels.cpu.workgroup import LANES, LINE_WORDS, CpuWorkgroup
 from sharkrun.export.kernels.dsl.builder import Variable
 from sharkrun.export.kernels.dsl.memory import View
-from sharkrun.export.kernels.dsl.values import BF16, F32, I32, INDEX, Value, intrinsic
+from sharkrun.export.kernels.dsl.values import BF16, F32, I16, I32, INDEX, Value, intrinsic
 from sharkrun.export.weights.base import CHUNK, TILE
 from sharkrun.export.weights.floats import FloatFormat
+from sharkrun.export.weights.numbers import E4M3_OVER_F16
+from sharkrun.export.weights.quantise import QuantisedFormat
+from sharkrun.export.weights.readers import QUAD, CpuChunk
 
 _TILE_PREFETCH = 1024  # Words ahead, divided between neighbouring tiles that are read together.
 
@@ -102,18 +106,27 @@ class Microkernel(ABC):
         return [[self.workgroup.variable(0.0) for _ in range(num_tiles)] for _ in range(num_rows)]
 
 
-class FloatMicrokernel(Microkernel):
+class _FloatRowsMicrokernel(Microkernel):
+    """Keeps the band's rows as f32."""
+
     def __init__(
-        self, workgroup: CpuWorkgroup, job: Projection, format: FloatFormat, max_rows: int
+        self, workgroup: CpuWorkgroup, job: Projection, num_accumulators: int, max_rows: int
     ) -> None:
-        super().__init__(workgroup, job, workgroup.num_accumulators, max_rows)
-        self.format = format
+        super().__init__(workgroup, job, num_accumulators, max_rows)
         width = self.matrix.padded_inputs
         self.activations = self.kernel.local_array(F32, row=self.band_size, input=width)
 
     def prepare(self, row: Value, source_row: Value) -> None:
         with chunks_of_row(self.workgroup, self.job, source_row) as (chunk, x):
             self.activations[row, chunk * CHUNK] = x
+
+
+class FloatMicrokernel(_FloatRowsMicrokernel):
+    def __init__(
+        self, workgroup: CpuWorkgroup, job: Projection, format: FloatFormat, max_rows: int
+    ) -> None:
+        super().__init__(workgroup, job, workgroup.num_accumulators, max_rows)
+        self.format = format
 
     def multiply(
         self, first_row: Value, num_rows: int, tiles: list[Value], are_distant: bool
@@ -136,6 +149,45 @@ class FloatMicrokernel(Microkernel):
                     for weight, total in zip(weights, row_sums, strict=True):
                         total.set(workgroup.fma(weight, x, total))
         return sums
+
+
+class Fp8Microkernel(_FloatRowsMicrokernel):
+    def __init__(
+        self, workgroup: CpuWorkgroup, job: Projection, format: QuantisedFormat, max_rows: int
+    ) -> None:
+        # Widening the weights takes registers.
+        super().__init__(workgroup, job, max(workgroup.num_accumulators * 2 // 3, 1), max_rows)
+        self.format = format
+
+    def multiply(
+        self, first_row: Value, num_rows: int, tiles: list[Value], are_distant: bool
+    ) -> RegisterTile:
+        workgroup = self.workgroup
+        sums = self._zeros(num_rows, len(tiles))
+        starts = [tile * self.matrix.tile_words for tile in tiles]
+        with self.kernel.loop(0, self.matrix.num_chunks) as index:
+            chunks = [CpuChunk(self.format, workgroup, self.weights, at, index) for at in starts]
+            scales = [chunk.terms(0)[0] * E4M3_OVER_F16 for chunk in chunks]
+            distance = self._prefetch_distance(chunks[0].start - starts[0], len(tiles), are_distant)
+            with self.kernel.loop(0, CHUNK // QUAD) as quad:
+                rows = self.activations.starting_at(first_row, index * CHUNK + quad * QUAD)
+                for tile, (chunk, scale) in enumerate(zip(chunks, scales, strict=True)):
+                    at = chunk.start + quad * TILE
+                    workgroup.prefetch(self.weights, at + distance)
+                    for offset, value in self._widened(self.weights.load(at, TILE)):
+                        weight = value * scale
+                        for row, row_sums in enumerate(sums):
+                            total = row_sums[tile]
+                            total.set(workgroup.fma(weight, rows[row, offset], total))
+        return sums
+
+    def _widened(self, line: Value) -> Iterator[tuple[int, Value]]:
+        """Takes [column][4 inputs], and yields each input's place and f32 values, by way of f16."""
+        pairs = line.view(I16)
+        for byte, leading in enumerate((pairs << 8, pairs)):
+            values = self.workgroup.widen(leading.shift_signed(1) & 0xBF80, "f16")
+            for half in (0, 1):
+                yield 2 * half + byte, values.shuffle(range(half, 2 * TILE, 2))
 
 
 class BFloat16Microkernel(Microkernel):
