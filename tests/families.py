@@ -19,6 +19,49 @@ GEMMA_ROPES = {
     "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
     "sliding_attention": {"rope_type": "default", "rope_theta": 1e3},
 }
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 13,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "global_head_dim": 32,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "vocab_size_per_layer_input": SIZES["vocab_size"],
+    "hidden_size_per_layer_input": 10,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+    "final_logit_softcapping": 3.0,
+}
+DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 20,
+}
+QWEN_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 24}
+QWEN_EXPERTS |= {"shared_expert_intermediate_size": 40}
+LATENT = {"num_key_value_heads": 4, "head_dim": 8, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12}
+LATENT |= {"kv_lora_rank": 26, "v_head_dim": 18, "moe_intermediate_size": 24}
+LATENT |= {"n_routed_experts": 12, "num_experts_per_tok": 3}
+GRANITE = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "mamba_n_heads": 8,
+    "mamba_n_groups": 2,
+    "mamba_d_state": 10,
+    "mamba_chunk_size": 16,
+    "mamba_proj_bias": True,
+    "num_local_experts": 5,
+    "shared_intermediate_size": 40,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+}
 FAMILIES = {
     "llama": {"rope_parameters": YARN | {"rope_theta": 1e4}, "tie_word_embeddings": True},
     "mistral": {"sliding_window": 13},
@@ -41,6 +84,21 @@ FAMILIES = {
     "qwen3_moe": SLIDING
     | {"num_hidden_layers": 3, "mlp_only_layers": [1], "moe_intermediate_size": 40}
     | {"num_experts": 19, "num_experts_per_tok": 3},
+    "ministral3": {"rope_parameters": YARN | {"rope_theta": 1e4, "llama_4_scaling_beta": 0.3}},
+    "gemma2": {"sliding_window": 13, "query_pre_attn_scalar": 40}
+    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0},
+    "gemma4_text": GEMMA4,
+    "gpt_oss": {"sliding_window": 13, "num_local_experts": 5, "num_experts_per_tok": 2}
+    | {"rope_parameters": YARN | {"rope_theta": 1e4, "truncate": False}},
+    "qwen3_5_text": DELTA_NET,
+    "qwen3_5_moe_text": DELTA_NET | QWEN_EXPERTS,
+    "qwen3_next": DELTA_NET | QWEN_EXPERTS | {"mlp_only_layers": [0], "norm_topk_prob": False},
+    "deepseek_v3": LATENT
+    | {"q_lora_rank": 20, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
+    | {"rope_parameters": YARN | {"rope_theta": 1e4, "mscale": 1.0, "mscale_all_dim": 0.7}},
+    "glm4_moe_lite": LATENT | {"q_lora_rank": None, "rope_interleave": False},
+    "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True, "block_multiple_of": 8},
+    "granitemoehybrid": GRANITE,
 }
 
 
@@ -50,6 +108,9 @@ def randomised(model):
         is_gain = parameter.ndim == 1 and name.endswith("weight")
         mean = 1 if is_gain else 0
         parameter.data = torch.randn_like(parameter) * 0.15 + mean
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer += torch.randn_like(buffer) * 0.15
     return model.eval()
 
 
@@ -72,6 +133,15 @@ def bundle(family, target="cpu"):
         export(ExportOptions(str(saved(family)[0]), target, "f32", "f32"), vmfb)
 
     return shared((family, target), make)
+
+
+def lora_modules(family):
+    """Names every linear layer that takes LoRA: all but experts, routers and `kv_b_proj`."""
+    layers = saved(family)[1].named_modules()
+    names = {name.split(".")[-1] for name, each in layers if isinstance(each, torch.nn.Linear)}
+    if family == "gpt2":
+        return "all-linear"
+    return "|".join(rf".*\.{name}" for name in sorted(names - {"lm_head", "kv_b_proj", "proj"}))
 
 
 def save_adapter(model, folder, seed=0, dtype=torch.float32, **settings):

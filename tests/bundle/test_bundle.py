@@ -84,7 +84,7 @@ def test_a_vmfb_from_another_tool_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "upgrade sharkrun"),
+        ({"version": 5}, "upgrade sharkrun"),
         ({"format": "other"}, "not a sharkrun manifest"),
         ({"page_size": "16"}, "damaged: page_size"),
         ({"page_size": 32}, "changed since the export"),

@@ -22,6 +22,7 @@ LOGIT_TOLERANCE = 1e-4
 _INERT = {
     *("initializer_range", "use_cache", "pretraining_tp", "reorder_and_upcast_attn"),
     *("output_router_logits", "router_aux_loss_coef", "router_jitter_noise"),
+    *("num_mtp_layers", "mamba_chunk_size"),
 }
 _INERT_ENDINGS = ("_token_id", "dropout", "pdrop")
 

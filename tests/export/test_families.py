@@ -17,7 +17,15 @@ from tests.export.comparisons import (
     largest_logprob_error,
     uncompiled,
 )
-from tests.families import FAMILIES, bundle, make_model, randomised, save_adapter, saved
+from tests.families import (
+    FAMILIES,
+    bundle,
+    lora_modules,
+    make_model,
+    randomised,
+    save_adapter,
+    saved,
+)
 from tests.support import (
     edit_json,
     exported,
@@ -26,7 +34,10 @@ from tests.support import (
 )
 
 SLOW = [pytest.mark.slow]
-IN_CI = {"cpu": FAMILIES.keys() - {"mistral", "qwen2", "qwen3"}, "vulkan": {"qwen3_moe"}}
+# The other families have no kernel that these lack.
+ONLY_SLOW = {"mistral", "ministral3", "qwen2", "qwen3", "gemma2", "glm4_moe_lite"}
+ONLY_SLOW |= {"qwen3_5_moe_text", "qwen3_next"}
+IN_CI = {"cpu": FAMILIES.keys() - ONLY_SLOW, "vulkan": {"qwen3_moe"}}
 
 
 @pytest.mark.parametrize(
@@ -41,9 +52,7 @@ def test_chunked_prefill_and_decode_match_transformers_and_peft(family, target):
     if target == "vulkan":
         vulkan_device()
     _, model = saved(family)
-    is_sparse = family in ("mixtral", "qwen3_moe")
-    modules = ["q_proj", "v_proj", "o_proj"] if is_sparse else "all-linear"
-    error = largest_logprob_error(bundle(family, target), model, modules)
+    error = largest_logprob_error(bundle(family, target), model, lora_modules(family))
     print(f"\n{family} on {target}: largest difference in log-probability {error:.1e}")
     assert error < LOGPROB_TOLERANCE
 
@@ -69,10 +78,27 @@ def reloaded(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+UNSPLIT = {
+    "ministral3": "ScaledAttention",
+    "gemma4_text": "NormalisedAttention",
+    "gpt_oss": "SinkAttention",
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "qwen3_next"], "GatedDeltaNet"),
+    **dict.fromkeys(["deepseek_v3", "glm4_moe_lite"], "LatentAttention"),
+    "lfm2": "ShortConvolution",
+    "granitemoehybrid": "Mamba2",
+}
+
+
+@pytest.mark.parametrize("family", [each for each in FAMILIES if each not in UNSPLIT])
 def test_a_model_split_between_two_devices_gives_the_same_logits(family):
     folder, model = saved(family)
     assert_matches(uncompiled(folder, tensor_parallel=2), model)
+
+
+@pytest.mark.parametrize("family", UNSPLIT)
+def test_a_model_that_cannot_be_split_is_refused_by_name(family):
+    with pytest.raises(SharkrunError, match=f"cannot split this model's {UNSPLIT[family]} layers"):
+        uncompiled(saved(family)[0], tensor_parallel=2)
 
 
 @pytest.mark.parametrize("count", [1, 2])
@@ -101,6 +127,17 @@ OLD_PHI = {"type": "su", "short_factor": [2.0] * 9, "long_factor": [3.0] * 9}
         ("qwen2", ["layer_types"], {"use_sliding_window": False}),
         ("qwen3_moe", [], {"norm_topk_prob": True, "use_sliding_window": False}),
         ("gemma3_text", ["rope_parameters", "layer_types"], OLD_GEMMA),
+        ("gemma3_text", [], {"final_logit_softcapping": 3.0}),
+        ("gemma2", ["layer_types"], {"final_logit_softcapping": None}),
+        (
+            "gemma4_text",
+            ["per_layer_config"],
+            {"global_head_dim": 32, "num_global_key_value_heads": 1},
+        ),
+        ("qwen3_5_text", ["layer_types"], {"full_attention_interval": 2}),
+        ("lfm2", ["layer_types"], {"full_attn_idxs": [1], "block_ff_dim": 100}),
+        ("granitemoehybrid", ["time_step_limit"], {"layer_types": ["mamba", "attention"]}),
+        ("granitemoehybrid", [], {"position_embedding_type": "rope"}),
         (
             "phi3",
             ["rope_parameters", "partial_rotary_factor"],
@@ -157,7 +194,16 @@ def test_every_setting_that_transformers_declares_is_looked_at(family, monkeypat
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "leave a layer of each type"),
+        ("gemma4_text", {"per_layer_config": {"1": {"hidden_size": 8}}}, "hidden_size"),
+        ("gpt_oss", {"swiglu_limit": 5.0}, "swiglu_limit"),
+        ("deepseek_v3", {"n_group": 5}, "a divisor of n_routed_experts"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("qwen3_5_text", {"linear_num_key_heads": 3}, "a multiple of linear_num_key_heads"),
+        ("lfm2", {"conv_L_cache": 1}, "conv_L_cache"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
         ("gpt2", {"activation_function": "gelu"}, "activation_function"),

@@ -11,6 +11,7 @@ from sharkrun.export import ops
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.kernels.common import (
     collectives,
+    heads,
     history,
     lookup,
     lora,
@@ -40,6 +41,7 @@ from sharkrun.export.kernels.gpu import store as gpu_store
 from sharkrun.export.kernels.gpu import weights as gpu_weights
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 from sharkrun.export.ops import experts, tensor_parallel
+from sharkrun.export.ops.heads import ByHead, ByToken, MultiplyByHead
 from sharkrun.export.ops.lora import (
     Adapt,
     AdaptEmbedding,
@@ -97,6 +99,9 @@ _SHARED: _Kernels = {
     experts.Group: routing.group,
     experts.Spread: routing.spread,
     experts.Blend: routing.blend,
+    ByHead: heads.by_head,
+    ByToken: heads.by_token,
+    MultiplyByHead: heads.multiply_by_head,
     tensor_parallel.Sum: collectives.add,
     tensor_parallel.Receive: collectives.add,
     Adapt: lora.adapt,

@@ -1,39 +1,14 @@
-"""Gemma 3's text model: norms after attention and the MLP too, and mostly sliding windows."""
-
-from torch import Tensor, nn
+"""Gemma 3's text model: Gemma 2's layers, with QK norms and mostly sliding windows."""
 
 from sharkrun.bundle.signature import MAX_CONTEXT
 from sharkrun.export.config import Config
 from sharkrun.export.models.args import ModelArgs, layer_windows
+from sharkrun.export.models.gemma2 import gemma
 from sharkrun.export.models.limits import ACTIVATIONS, MAX_LAYERS
 from sharkrun.export.models.rope_scaling import read_rope
 from sharkrun.export.nn.attention import Attention
-from sharkrun.export.nn.context import ForwardContext
-from sharkrun.export.nn.decoder import CausalLM, DecoderLayer, Mixer, Sublayer
-from sharkrun.export.nn.embedding import Embedding, LMHead
-from sharkrun.export.nn.mlp import GatedMLP
-from sharkrun.export.nn.norms import QKNorm, RMSNorm
-
-
-class GemmaRMSNorm(RMSNorm):
-    """An RMS norm whose checkpoint stores each gain less one."""
-
-    def gains(self, stored: Tensor) -> Tensor:
-        return stored + 1
-
-
-class GemmaLayer(DecoderLayer):
-    """A layer that normalises each half's output before it joins the residual stream."""
-
-    def __init__(self, mixer: Mixer, feed_forward: Sublayer, output_norms: list[RMSNorm]) -> None:
-        super().__init__(mixer, feed_forward)
-        self.output_norms = nn.ModuleList(output_norms)
-
-    def add_mixer(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.output_norms[0](self.mixer(x, context, None), context, residual=x)
-
-    def add_feed_forward(self, x: Tensor, context: ForwardContext) -> Tensor:
-        return self.output_norms[1](self.feed_forward(x, context, None), context, residual=x)
+from sharkrun.export.nn.decoder import CausalLM
+from sharkrun.export.nn.norms import OffsetRMSNorm, QKNorm
 
 
 def gemma3_text(config: Config) -> CausalLM:
@@ -47,7 +22,6 @@ def gemma3_text(config: Config) -> CausalLM:
         tie_word_embeddings=True,
     )
     config.refuse("attn_logit_softcapping")
-    config.refuse("final_logit_softcapping")
     config.refuse("use_bidirectional_attention")
     full_config, sliding_config = _configs_by_layer_type(config)
     activation = config.one_of("hidden_activation", "gelu_pytorch_tanh", *ACTIVATIONS)
@@ -59,15 +33,12 @@ def gemma3_text(config: Config) -> CausalLM:
     sliding_rope = read_rope(sliding_config, head_dim)
     query_scale = (head_dim / config.positive("query_pre_attn_scalar", 256)) ** 0.5
 
-    def norm(name: str, size: int = args.hidden_size) -> RMSNorm:
-        return GemmaRMSNorm(name, size, args.epsilon)
-
-    def layer(name: str, window: int) -> DecoderLayer:
-        query_norm = norm(f"{name}.self_attn.q_norm", head_dim)
-        key_norm = norm(f"{name}.self_attn.k_norm", head_dim)
-        attention = Attention(
+    def attention(name: str, window: int) -> Attention:
+        query_norm = OffsetRMSNorm(f"{name}.self_attn.q_norm", head_dim, args.epsilon)
+        key_norm = OffsetRMSNorm(f"{name}.self_attn.k_norm", head_dim, args.epsilon)
+        return Attention(
             f"{name}.self_attn",
-            norm(f"{name}.input_layernorm"),
+            OffsetRMSNorm(f"{name}.input_layernorm", args.hidden_size, args.epsilon),
             args.heads,
             rope=sliding_rope if window else args.rope,
             window=window,
@@ -75,28 +46,8 @@ def gemma3_text(config: Config) -> CausalLM:
             qkv_bias=config.flag("attention_bias"),
             out_bias=config.flag("attention_bias"),
         )
-        mlp_norm = norm(f"{name}.pre_feedforward_layernorm")
-        mlp = GatedMLP(f"{name}.mlp", mlp_norm, args.intermediate_size, args.activation)
-        output_norms = [
-            norm(f"{name}.post_attention_layernorm"),
-            norm(f"{name}.post_feedforward_layernorm"),
-        ]
-        return GemmaLayer(attention, mlp, output_norms)
 
-    return CausalLM(
-        Embedding("model.embed_tokens", args.vocab_size, args.hidden_size, args.hidden_size**0.5),
-        map(layer, args.layer_names, windows),
-        LMHead("lm_head", args.vocab_size, norm("model.norm")),
-        tie_embeddings=args.tie_embeddings,
-        max_context=args.max_context,
-    )
-
-
-def gemma3(config: Config) -> CausalLM:
-    """The text part of a checkpoint that also has a vision model."""
-    text = config.section("text_config")
-    config.notes.append("Only the text model is exported")
-    return gemma3_text(text.changed(tie_word_embeddings=config.get("tie_word_embeddings", True)))
+    return gemma(config, args, map(attention, args.layer_names, windows))
 
 
 def _configs_by_layer_type(config: Config) -> tuple[Config, Config]:

@@ -1,9 +1,11 @@
 """Qwen2 and 2.5, Qwen3, and Qwen3's mixture of experts."""
 
+from collections.abc import Callable
+
 from sharkrun.errors import require, require_integer
 from sharkrun.export.config import Config
 from sharkrun.export.models import limits
-from sharkrun.export.models.args import ModelArgs, layer_windows, sliding_window
+from sharkrun.export.models.args import ModelArgs, expert_counts, layer_windows, sliding_window
 from sharkrun.export.nn.attention import Attention
 from sharkrun.export.nn.decoder import CausalLM, DecoderLayer
 from sharkrun.export.nn.experts import MixtureOfExperts, Router
@@ -36,21 +38,20 @@ def qwen3(config: Config) -> CausalLM:
 
 
 def qwen3_moe(config: Config) -> CausalLM:
-    config = config.defaults(num_experts=config.get("num_local_experts", 128))
+    config = config.defaults(
+        num_experts=config.get("num_local_experts", 128), num_experts_per_tok=8
+    )
     _windows(config)  # Only for its checks: in this family, all layers have the same window.
     window = sliding_window(_with_window_switch(config))
     args = ModelArgs.read(config)
-    num_experts = config.size("num_experts", limits.MAX_EXPERTS)
-    top_k = config.size("num_experts_per_tok", min(num_experts, limits.MAX_EXPERTS_PER_TOKEN), 8)
+    num_experts, top_k = expert_counts(config, "num_experts", "num_experts_per_tok")
     expert_size = config.size("moe_intermediate_size", limits.MAX_WIDTH, 768)
     renormalise = config.flag("norm_topk_prob")
-    sparse_step = config.size("decoder_sparse_step", limits.MAX_LAYERS, 1)
-    dense_layers = config.get("mlp_only_layers", [])
-    require(isinstance(dense_layers, list), "config.json's mlp_only_layers", dense_layers, "a list")
+    is_sparse = sparse_layers(config)
 
     def layer(index: int, name: str) -> DecoderLayer:
         attention = _qwen3_attention(config, args, name, window)
-        if index in dense_layers or (index + 1) % sparse_step != 0:
+        if not is_sparse(index):
             return DecoderLayer(attention, _mlp(args, name))
         norm = args.rms_norm(f"{name}.post_attention_layernorm")
         router = Router(f"{name}.mlp.gate", norm, num_experts, top_k, renormalise=renormalise)
@@ -60,6 +61,14 @@ def qwen3_moe(config: Config) -> CausalLM:
         return DecoderLayer(attention, experts)
 
     return args.causal_lm(layer(index, name) for index, name in enumerate(args.layer_names))
+
+
+def sparse_layers(config: Config) -> Callable[[int], bool]:
+    """Gives a function that says whether the layer with an index has experts."""
+    step = config.size("decoder_sparse_step", limits.MAX_LAYERS, 1)
+    dense_layers = config.get("mlp_only_layers", [])
+    require(isinstance(dense_layers, list), "config.json's mlp_only_layers", dense_layers, "a list")
+    return lambda index: index not in dense_layers and (index + 1) % step == 0
 
 
 def _qwen3_attention(config: Config, args: ModelArgs, layer: str, window: int) -> Attention:

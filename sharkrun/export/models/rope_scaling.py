@@ -38,10 +38,14 @@ def read_rope(config: Config, head_dim: int, allow_partial: bool = False) -> Rop
     """With `allow_partial`, `partial_rotary_factor` may leave the end of each head unrotated."""
     section = rope_section(config)
     rope = Config(config.settings | {"rope_type": None} | section, config.notes)
-    rope_type = rope.one_of("rope_type", "default", "linear", "llama3", "yarn", "longrope")
+    rope_type = rope.one_of(
+        "rope_type", "default", "linear", "llama3", "yarn", "longrope", "proportional"
+    )
     if rope_type in _KNOWN_KEYS:
         require_known(f"{rope_type} setting", section, list(_KNOWN_KEYS[rope_type]))
     rope.one_of("rope_interleaved", False)
+    if rope_type == "proportional":
+        return _proportional(rope, head_dim)
     if not allow_partial:
         rope.one_of("partial_rotary_factor", 1)
     dim = int(head_dim * rope.positive("partial_rotary_factor", 1))
@@ -58,6 +62,16 @@ def read_rope(config: Config, head_dim: int, allow_partial: bool = False) -> Rop
     original_context = config.positive(_ORIGINAL_CONTEXT, fallback)
     scale = {"llama3": _llama3, "yarn": _yarn, "longrope": _longrope}[rope_type]
     return scale(rope, periods, original_context)
+
+
+def _proportional(rope: Config, head_dim: int) -> Rope:
+    """Pairs dimensions across the whole head, and leaves the slowest pairs unrotated."""
+    share = rope.positive("partial_rotary_factor", 1)
+    require(share <= 1, "config.json's partial_rotary_factor", share, "at most 1")
+    periods = rope.positive("rope_theta") ** (torch.arange(0, head_dim, 2).float() / head_dim)
+    frequencies = 1.0 / periods / rope.positive("factor", 1)
+    frequencies[int(share * head_dim // 2) :] = 0
+    return Rope(frequencies)
 
 
 def _llama3(rope: Config, periods: Tensor, original_context: float) -> Rope:

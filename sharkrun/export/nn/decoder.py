@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from sharkrun.export import ops
 from sharkrun.export.nn.context import ForwardContext
-from sharkrun.export.nn.embedding import Embedding, LMHead
+from sharkrun.export.nn.embedding import Embedding, LMHead, look_up
 from sharkrun.export.nn.kv_cache import CacheLocation
 from sharkrun.export.nn.rotary import Rope
 from sharkrun.scheduling.cache_specs import CacheSpec
@@ -76,6 +76,7 @@ class CausalLM(nn.Module):
         self.embedding_name = embedding.name
         self.embedding_scale = embedding.scale
         self.max_context = max_context
+        self.spare_tensors: set[str] = set()  # Its layers may have these in a checkpoint, unused.
         # These stay the mixers themselves when wrappers take their places in the layers.
         self.mixers = [cast(Mixer, layer.mixer) for layer in self.decoder_layers]
 
@@ -101,8 +102,7 @@ class CausalLM(nn.Module):
     def embed(self, tokens: Tensor, previous: Tensor, context: ForwardContext) -> Tensor:
         table = self.head if self.embedding is None else self.embedding
         scale = self.embedding_scale
-        (whole,) = table.segments
-        x = ops.Embed(whole.matrix, scale)(tokens, previous, *table.shards(whole))
+        x = look_up(table, tokens, previous, scale)
         if context.adapters is None:
             return x
         return context.adapters.adapt_embedding(x, tokens, previous, self.head.vocab_size, scale)

@@ -1,5 +1,6 @@
 """The two ends of a model: from tokens to activations, and from activations to logits."""
 
+import torch
 from torch import Tensor
 
 from sharkrun.export import ops
@@ -8,6 +9,8 @@ from sharkrun.export.nn.linear import Projection
 from sharkrun.export.nn.norms import Norm
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import Weighted, WeightSource
+from sharkrun.export.ops.lora import ABSENT_LOGIT
+from sharkrun.export.per_token import per_token
 
 
 class Embedding(Projection):
@@ -19,6 +22,15 @@ class Embedding(Projection):
         super().__init__("embedding", [name], hidden_size, [vocab_size])
         self.name = name
         self.scale = scale
+
+    def forward(self, tokens: Tensor, previous: Tensor) -> Tensor:
+        return look_up(self, tokens, previous, self.scale)
+
+
+def look_up(table: Projection, tokens: Tensor, previous: Tensor, scale: float) -> Tensor:
+    """Gives the tokens' rows of an embedding, or of a head that is tied to one."""
+    (whole,) = table.segments
+    return ops.Embed(whole.matrix, scale)(tokens, previous, *table.shards(whole))
 
 
 class LMHead(Projection):
@@ -41,6 +53,21 @@ class LMHead(Projection):
         if context.adapters is None:
             return logits
         return context.adapters.adapt_logits(x, logits, gains, self.norm_epsilon)
+
+
+class CappedHead(LMHead):
+    """A head whose logits become cap * tanh(logit / cap)."""
+
+    def __init__(self, name: str, vocab_size: int, norm: Norm, cap: float) -> None:
+        super().__init__(name, vocab_size, norm)
+
+        def soft_cap(logits: Tensor) -> Tensor:
+            return torch.where(logits == ABSENT_LOGIT, logits, (logits / cap).tanh() * cap)
+
+        self.soft_cap = per_token(soft_cap, vocab_size, label="soft_cap")
+
+    def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
+        return self.soft_cap(super().forward(x, context))
 
 
 class PositionEmbedding(Weighted):

@@ -1,14 +1,19 @@
 """The mixture-of-experts feed-forward: gated MLPs, of which a router picks a few for each token."""
 
+import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from sharkrun.export.nn.constant import Constant
 from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.decoder import Sublayer
 from sharkrun.export.nn.linear import Projection
 from sharkrun.export.nn.norms import Norm
-from sharkrun.export.ops import experts
+from sharkrun.export.ops import Op, experts
+from sharkrun.export.per_token import per_token
 
 
 class Router(Projection):
@@ -32,8 +37,54 @@ class Router(Projection):
     def forward(self, x: Tensor, context: ForwardContext) -> tuple[Tensor, Tensor]:
         """Gives each token's experts and their weights, both [tokens, top_k]."""
         x = self.apply_unfused_norm(x, context)
-        logits = self.multiply(x, gains=self.fused_gains(x, context))
+        return self.choose(self.multiply(x, gains=self.fused_gains(x, context)))
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         return experts.Route(self.top_k, self.renormalise)(logits)
+
+
+class SigmoidRouting(NamedTuple):
+    num_experts: int
+    top_k: int
+    num_groups: int
+    top_groups: int
+    renormalise: bool
+    scale: float  # Of the chosen experts' weights.
+
+
+class SigmoidRouter(Router):
+    """DeepSeek's routing. A bias on each sigmoid score affects the choice, but not the weight.
+
+    Experts are in groups, and only those in the groups with the best two scores may be chosen.
+    """
+
+    def __init__(self, name: str, norm: Norm, routing: SigmoidRouting) -> None:
+        num_experts = routing.num_experts
+        super().__init__(name, norm, num_experts, routing.top_k, renormalise=routing.renormalise)
+        self.correction = Constant(f"{name}.e_score_correction_bias", (num_experts,))
+        self.route = _sigmoid_route(routing)
+
+    def choose(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        return self.route(logits, self.correction.value)
+
+
+@functools.cache
+def _sigmoid_route(routing: SigmoidRouting) -> Op:
+    def route(logits: Tensor, correction: Tensor) -> tuple[Tensor, Tensor]:
+        scores = logits.sigmoid()
+        biased = (scores + correction).view(routing.num_groups, -1)
+        if routing.top_groups < routing.num_groups:
+            group_scores = biased.topk(2).values.sum(1)
+            best_groups = group_scores.topk(routing.top_groups).indices
+            is_open = torch.zeros_like(group_scores).scatter(0, best_groups, 1.0)
+            biased = biased.masked_fill(is_open[:, None] == 0, -torch.inf)
+        choices = biased.flatten().topk(routing.top_k).indices
+        weights = scores.gather(0, choices)
+        if routing.renormalise:
+            weights = weights / (weights.sum() + 1e-20)
+        return choices, weights * routing.scale
+
+    return per_token(route, routing.num_experts, routing.num_experts, label="route")
 
 
 class GroupedProjection(Projection):
@@ -89,3 +140,15 @@ class MixtureOfExperts(Sublayer):
         by_expert = experts.Spread()(x, places)  # [tokens * top_k, hidden]
         outputs = self.down(self.gate_up(by_expert, groups, gains), groups)
         return experts.Blend()(residual, outputs, places, weights)
+
+
+class WithSharedExpert(Sublayer):
+    """A mixture of experts, plus a dense feed-forward that every token takes."""
+
+    def __init__(self, routed: MixtureOfExperts, shared: Sublayer) -> None:
+        super().__init__()
+        self.routed = routed
+        self.shared = shared
+
+    def forward(self, x: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
+        return self.routed(x, context, self.shared(x, context, residual))

@@ -77,12 +77,16 @@ class Projection(Normalising):
         formats = {}
         for name, part in self.parts.items():
             format = format_for(settings.weights, self.role, settings.layer_formats.get(name))
-            formats[name] = for_inputs(format, part.cut.inputs)
+            formats[name] = for_inputs(self.usable_format(format), part.cut.inputs)
         if self.is_gated:  # The gate's tiles and the up matrix's alternate.
             formats = dict.fromkeys(formats, common_format(formats.values()))
         self.segments: list[Segment] = []
         for format, names in itertools.groupby(formats, formats.__getitem__):
             self._add_segment([*names], format, settings)
+
+    def usable_format(self, format: WeightFormat) -> WeightFormat:
+        """Gives the format that it takes in place of the one that export chose."""
+        return format
 
     def _add_segment(
         self, names: list[str], format: WeightFormat, settings: ExportSettings

@@ -1,4 +1,4 @@
-"""LoRA, added to a finished model by wrapping each `Linear` in its layers."""
+"""LoRA, added to a finished model by wrapping each `Linear`."""
 
 from torch import Tensor, nn
 
@@ -39,9 +39,9 @@ class LoRALinear(nn.Module):
 def add_lora(model: CausalLM, dtype: str) -> tuple[dict[str, Part], AdapterLayout]:
     """Wraps the model's `Linear`s. Gives the checkpoint's modules in them, and the layout."""
     adaptable: dict[str, Part] = {}
-    for path, module in list(model.layers.named_modules()):
+    for path, module in list(model.named_modules()):
         if isinstance(module, Linear):
-            model.layers.set_submodule(path, LoRALinear(module, len(adaptable)))
+            model.set_submodule(path, LoRALinear(module, len(adaptable)))
             adaptable |= module.parts
     norms = {
         name: part.size

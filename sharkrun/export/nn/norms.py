@@ -1,5 +1,7 @@
 """Normalisations. A projection takes one as its `norm`, and fuses it if it is an RMS norm."""
 
+from typing import ClassVar
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,11 @@ from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import Weighted, WeightSource
 from sharkrun.export.ops.lora import NormPart
+
+
+def normalised(x: Tensor, epsilon: float) -> Tensor:
+    """Divides the last axis by its root mean square. It is for functions given to `per_token`."""
+    return x * (x.square().mean(-1, keepdim=True) + epsilon).rsqrt()
 
 
 class Normalising(Weighted):
@@ -27,6 +34,8 @@ class Normalising(Weighted):
 
 
 class RMSNorm(Normalising):
+    suffix: ClassVar[str] = "weight"  # Of its tensor's name.
+
     def __init__(self, name: str, size: int, epsilon: float) -> None:
         super().__init__()
         self.name = name
@@ -44,10 +53,10 @@ class RMSNorm(Normalising):
     def as_part(self, factor: float = 1.0) -> dict[str, NormPart]:
         """Describes its gains times a factor, under its tensor's name in the checkpoint."""
         at_zero, at_one = (self.gains(torch.tensor([0.0, 1.0], device="cpu")) * factor).tolist()
-        return {f"{self.name}.weight": NormPart(self.size, at_one - at_zero, at_zero)}
+        return {f"{self.name}.{self.suffix}": NormPart(self.size, at_one - at_zero, at_zero)}
 
     def weight_source(self) -> WeightSource:
-        return WeightSource({f"{self.name}.weight": (self.size,)}, self.gains)
+        return WeightSource({f"{self.name}.{self.suffix}": (self.size,)}, self.gains)
 
     def create_weights(self, settings: ExportSettings) -> None:
         self.add_weight("weight", (self.size,), self.weight_source())
@@ -55,6 +64,24 @@ class RMSNorm(Normalising):
     def forward(self, x: Tensor, context: ForwardContext, residual: Tensor | None = None) -> Tensor:
         weight = self.norm_weight("weight", x, context)
         return ops.Norm(self.epsilon, self.size)(x, weight, None, residual)
+
+
+class OffsetRMSNorm(RMSNorm):
+    """An RMS norm whose checkpoint stores each gain less one."""
+
+    def gains(self, stored: Tensor) -> Tensor:
+        return stored + 1
+
+
+class ScaledRMSNorm(RMSNorm):
+    """An RMS norm whose output is multiplied by a constant."""
+
+    def __init__(self, name: str, size: int, epsilon: float, factor: float) -> None:
+        self.factor = factor
+        super().__init__(name, size, epsilon)
+
+    def gains(self, stored: Tensor) -> Tensor:
+        return stored * self.factor
 
 
 class LayerNorm(Normalising):

@@ -4,6 +4,7 @@ Both ops take tokens strictly in order and keep the state in f32, so it does not
 sequence is cut into steps.
 """
 
+from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -33,6 +34,27 @@ class StateLayout:
         return self.num_layers * self.size
 
 
+class MatrixShape(NamedTuple):
+    """The sizes of `Recur`."""
+
+    num_heads: int
+    num_groups: int  # Of heads that share their queries and keys.
+    key_dim: int
+    value_dim: int
+
+    @property
+    def size(self) -> int:
+        return self.num_heads * self.key_dim * self.value_dim
+
+    @property
+    def keys_width(self) -> int:
+        return self.num_groups * self.key_dim
+
+    @property
+    def values_width(self) -> int:
+        return self.num_heads * self.value_dim
+
+
 class _Run(NamedTuple):
     """One sequence's tokens in a step."""
 
@@ -51,8 +73,8 @@ class StateOp(Op):
     passes_on = 1
 
     @property
-    def size(self) -> int:
-        raise NotImplementedError
+    @abstractmethod
+    def size(self) -> int: ...
 
     def runs(self, cache: Tensor, rows: Tensor, states: Tensor, layer: int) -> Iterator[_Run]:
         first = layer * self.layout.size + self.start
@@ -71,7 +93,7 @@ class StateOp(Op):
 
 @dataclass(frozen=True)
 class Convolve(StateOp):
-    """A causal depthwise convolution over tokens, of the first `channels` columns of `x`.
+    """A causal depthwise convolution over tokens, of `channels` of the columns of `x`.
 
     `weight` is [tap, channel], with the token's own tap last. The state is the inputs before the
     token, [tap, channel].
@@ -80,6 +102,7 @@ class Convolve(StateOp):
     channels: int
     taps: int
     silu: bool
+    first_column: int = 0
 
     @property
     def size(self) -> int:
@@ -100,7 +123,7 @@ class Convolve(StateOp):
     ) -> tuple[Tensor, Tensor]:
         outputs = []
         for tokens, state, saves in self.runs(cache, rows, states, layer):
-            new = x[tokens.start : tokens.stop, : self.channels]
+            new = x[tokens.start : tokens.stop, self.first_column :][:, : self.channels]
             inputs = torch.cat([state.view(-1, self.channels), new])
             outputs.append((inputs.unfold(0, self.taps, 1) * weight.T).sum(2))
             for token, target in [*saves.items(), (tokens[-1], state)]:

@@ -8,6 +8,7 @@ an unpacked tile of weights. Attention keeps a tile of queries and their sums.
 from sharkrun.bundle.manifest import Manifest
 from sharkrun.bundle.signature import WORKER_MEMORY
 
+_IREE_UNIT = 4096  # A kernel asks for its scratch in multiples of this.
 _BYTES_PER_INPUT = 32 * 4
 _AMX_BYTES_PER_INPUT = 128 * 2
 _BYTES_PER_HEAD_DIMENSION = 2200
@@ -17,7 +18,7 @@ _FIXED_BYTES = 128 << 10  # For padding, a projection's sums, and adapters' low-
 def scratch_bytes(manifest: Manifest) -> int:
     """Returns a bound on what the bundle's kernels use."""
     if manifest.scratch_bytes:
-        return manifest.scratch_bytes
+        return manifest.scratch_bytes + -manifest.scratch_bytes % _IREE_UNIT
     widths = [inputs for inputs, _ in manifest.adaptable.values()]
     if not widths:  # The manifest is too old to list them.
         return WORKER_MEMORY

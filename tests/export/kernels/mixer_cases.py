@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from sharkrun.export import ops
-from sharkrun.export.ops import experts
+from sharkrun.export.ops import experts, heads
 from tests.export.kernels.cases import RAGGED, Case, i32, mixture, paged
 
 LAYOUT = ops.StateLayout(num_layers=2, size=1700)
@@ -26,7 +26,7 @@ def state_tables():
 def convolution(channels, taps, silu):
     bias = torch.randn(channels) if silu else None
     call = torch.randn(11, 150), *state_tables(), torch.randn(taps, channels), bias
-    return Case(ops.Convolve(LAYOUT, 7, channels, taps, silu), [call], STATE_AXES)
+    return Case(ops.Convolve(LAYOUT, 7, channels, taps, silu, first_column=5), [call], STATE_AXES)
 
 
 def recurrence(*settings):
@@ -65,6 +65,7 @@ def biased_experts(order):
 def mixer_cases(order):
     latent = ops.Paging(2, 1, 40, 16, "f16", order, is_latent=True)
     windowed = ops.Paging(2, 2, 8, 3, "f16", order)
+    x = torch.randn(5, 75)
     many_choices = torch.randint(512, (40, 3), dtype=torch.int32)
     return {
         "state_convolve": convolution(139, 4, silu=True),
@@ -76,5 +77,8 @@ def mixer_cases(order):
         "attend_latent_q8": attention(replace(latent, kind="q8", page_size=4), 3),
         "attend_sinks_and_cap": attention(windowed, 4, True, window=37, softcap=4.0),
         "project_biased_experts": biased_experts(order),
+        "heads_apart": Case(heads.ByHead(3, 4, 19), [(x,)], {0: 1}, 0),
+        "heads_together": Case(heads.ByToken(3), [(torch.randn(15, 19), x)], {0: 1, 1: 1}, 0),
+        "heads_multiply": Case(heads.MultiplyByHead(), [(x[:, :25], x, 2)], {0: 1, 1: 1}, 0),
         "group_many": Case(experts.Group(512), [(many_choices,)], {0: 1}, 0),
     }

@@ -91,7 +91,7 @@ def convolve(
         with kernel.loop(run.first, run.stop) as token:
             for number, strip in enumerate(strips):
                 inputs = [earlier[number, tap].now for tap in range(op.taps - 1)]
-                inputs.append(workgroup.read(x.row(token), strip))
+                inputs.append(workgroup.read(x.row(token).starting_at(op.first_column), strip))
                 y = workgroup.load(bias, 0, strip) if bias else workgroup.variable(0.0).now
                 for tap, value in enumerate(inputs):
                     y = workgroup.fma(value, workgroup.read(weight.row(tap), strip), y)
