@@ -1,6 +1,7 @@
 """Reads a checkpoint as transformers saves one."""
 
 from collections.abc import Callable, Collection, Mapping, Set
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,15 +15,19 @@ from sharkrun.export.checkpoint.entries import FLOAT_KINDS, Entry, Stored
 from sharkrun.export.checkpoint.files import Files
 from sharkrun.export.checkpoint.generation_config import GenerationConfig
 from sharkrun.export.checkpoint.precision import is_large_matrix, lossless_kind, require_finite
+from sharkrun.export.checkpoint.quantised.matrices import format_notes, with_matrices
+from sharkrun.export.checkpoint.quantised.schemes import split_config
 from sharkrun.export.checkpoint.shards import find_weights
 from sharkrun.export.checkpoint.stacked_experts import INTERLEAVED_TYPES, split_gates, unstack
 from sharkrun.export.weights.formats import WeightFormat
 from sharkrun.export.weights.quantise import Quantised
+from sharkrun.export.weights.registry import get_format
 from sharkrun.system.files import read_object, read_text
 
 _DOWNLOAD_FIRST = [
     "config.json",
     "generation_config.json",
+    "hf_quant_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -51,39 +56,56 @@ class Folder:
         self._files = Files(model, revision, _DOWNLOAD_FIRST)
         if "config.json" not in self._files and (found := self._files.ending(".gguf")):
             raise SharkrunError(f"{model} has GGUF files: name one, such as {model}/{found[0]}")
-        self.config = read_object(self._files.path("config.json"))
+        self.config, self._scheme = split_config(
+            read_object(self._files.path("config.json")),
+            self._files.settings("hf_quant_config.json"),
+        )
         check_config(self.config)
+        self._entries = self._find_entries()
+
+    def _find_entries(self) -> dict[str, Entry]:
         file_format, headers = find_weights(self._files)
 
         def read(name: str, index: int | None = None) -> torch.Tensor:
             return file_format.read(headers[name].path, name, index)
 
-        self._stored = {
-            name: Stored(name, header.shape, header.kind, partial(read, name))
+        stored = {
+            name: Stored(header.shape, header.kind, partial(read, name))
             for name, header in headers.items()
         }
-        entries = {
-            name: Entry(each.shape, each.kind, each.read)
-            for name, each in unstack(self._stored, read).items()
+        unstacked = unstack(stored, read)
+        if self._scheme:
+            entries = with_matrices(unstacked, self._scheme)
+        else:
+            entries = {name: tensor.entry() for name, tensor in unstacked.items()}
+        stacks = {
+            name: replace(tensor.entry(), is_listed=False)
+            for name, tensor in stored.items()
+            if name not in unstacked
         }
-        self._entries = split_gates(entries, self.config.get("model_type") in INTERLEAVED_TYPES)
+        return split_gates(entries, self.config.get("model_type") in INTERLEAVED_TYPES) | stacks
 
-    @property
+    @cached_property
     def names(self) -> Collection[str]:
-        return self._entries.keys()
+        return dict.fromkeys(name for name, each in self._entries.items() if each.is_listed).keys()
 
     def native_kind(self) -> str:
         return lossless_kind(
             entry.kind
             for name, entry in self._entries.items()
-            if entry.kind in FLOAT_KINDS and is_large_matrix(name, entry.shape)
+            if entry.kind in FLOAT_KINDS and not entry.format and is_large_matrix(name, entry.shape)
         )
 
-    def own_format(self, name: str) -> None:
-        return None
+    def own_format(self, name: str) -> WeightFormat | None:
+        if not self._scheme or not (entry := self._entries.get(name)):
+            return None
+        return get_format(entry.kind) if entry.kind in FLOAT_KINDS else entry.format
 
     def format_notes(self, stored_as: Mapping[str, WeightFormat], cut: Set[str]) -> list[str]:
-        return []
+        if not self._scheme:
+            return []
+        used = (name for name in stored_as if name in self._entries)
+        return format_notes(self._scheme, ((self._entries[name], stored_as[name]) for name in used))
 
     def notes(self) -> list[str]:
         context = self.config.get("max_position_embeddings")
@@ -91,25 +113,24 @@ class Folder:
 
     def check(self, name: str, shape: tuple[int, ...]) -> None:
         entry = self._entry(name)
-        stored = entry.shape
-        kind = entry.kind
-        if kind not in FLOAT_KINDS:
-            raise SharkrunError(f"{name} is stored as {kind}: use an f32, f16 or bf16 checkpoint")
-        if stored != shape:
-            raise SharkrunError(f"{name} has shape {stored}, but config.json implies {shape}")
+        if entry.kind not in FLOAT_KINDS and not entry.format:
+            raise SharkrunError(
+                f"{name} is stored as {entry.kind}, which config.json's quantization_config does "
+                "not explain: use an f32, f16 or bf16 checkpoint"
+            )
+        if entry.shape != shape:
+            raise SharkrunError(f"{name} has shape {entry.shape}, but config.json implies {shape}")
 
     def tensor(self, name: str) -> torch.Tensor | Quantised:
         tensor = self._entry(name).read()
         return require_finite(name, tensor) if isinstance(tensor, torch.Tensor) else tensor
 
     def _entry(self, name: str) -> Entry:
-        """Finds one of `names`, or a stack of experts, which is not listed there."""
-        if name in self._entries:
-            return self._entries[name]
-        if name not in self._stored:
+        if name not in self._entries:
             raise SharkrunError(f"the checkpoint has no tensor {name}")
-        stored = self._stored[name]
-        return Entry(stored.shape, stored.kind, stored.read)
+        if problem := self._entries[name].problem:
+            raise SharkrunError(problem)
+        return self._entries[name]
 
     def tokenizer(self) -> str | None:
         return self._tokenizer.definition

@@ -6,7 +6,7 @@ It takes two steps, so that quantised matrices can be put together in between:
     `unstack`       experts.N.gate_up_proj.weight, .bias, .weight_scales
     `split_gates`   experts.N.gate_proj.weight, .bias and experts.N.up_proj.weight, .bias
 
-The down projection keeps its name. Every matrix ends up as [outputs, inputs].
+The down projection keeps its name. `unstack` gives [outputs, inputs], however the file has them.
 """
 
 import re
@@ -18,12 +18,13 @@ from torch import Tensor
 
 from sharkrun.errors import SharkrunError, require_integer
 from sharkrun.export.checkpoint.entries import Entry, Stored
-from sharkrun.export.weights.quantise import Quantised, as_tensor
+from sharkrun.export.weights.quantise import Quantised
 
 MAX_EXPERTS = 1024
 # In these model types, the gate has the even outputs and the up matrix has the odd ones.
 INTERLEAVED_TYPES = ("gpt_oss",)
 
+_MODULES = ("gate_up_proj", "down_proj")
 _STACK = re.compile(r"(.*\.experts)\.(gate_up_proj|down_proj)(?:[._](?:weight_?)?(\w*))?")
 _GRANITE_STACK = re.compile(r"(.*\.block_sparse_moe)\.(input_linear|output_linear)\.(\w+)")
 _GRANITE_NAMES = {"input_linear": "gate_up_proj", "output_linear": "down_proj"}
@@ -40,6 +41,12 @@ def unstack(
         for name, (prefix, module, _) in stacks.items()
         if module == "gate_up_proj" and len(stored[name].shape) >= 3
     }
+    shapes = {stacks[name]: stored[name].shape[1:] for name in stacks}
+    transposed = {
+        prefix
+        for prefix in counts
+        if _go_together(*(shapes.get((prefix, each, "weight"), ())[::-1] for each in _MODULES))
+    }
     result = {}
     for name, tensor in stored.items():
         if name not in stacks or stacks[name][0] not in counts:
@@ -55,7 +62,9 @@ def unstack(
                 "the checkpoint is damaged"
             )
         for expert in range(count):
-            own = Stored(name, tensor.shape[1:], tensor.kind, partial(read_expert, name, expert))
+            own = Stored(tensor.shape[1:], tensor.kind, partial(read_expert, name, expert))
+            if prefix in transposed and len(own.shape) == 2:  # Blocks of scales turn with it.
+                own = _transposed(own)
             result[f"{prefix}.{expert}.{module}.{part}"] = tensor if is_shared else own
     return result
 
@@ -81,9 +90,16 @@ def split_gates(entries: Mapping[str, Entry], is_interleaved: bool) -> dict[str,
         if not found or not (down := entries.get(f"{found[1]}.down_proj.weight")):
             continue
         expert = found[1]
-        if _is_transposed(expert, gate_up.shape, down.shape):
-            result[name] = _transposed(gate_up)
-            result[f"{expert}.down_proj.weight"] = _transposed(down)
+        if problem := gate_up.problem or down.problem:
+            del result[name]
+            for module in ("gate_proj", "up_proj"):
+                result[f"{expert}.{module}.weight"] = Entry.unreadable(problem)
+            continue
+        if not _go_together(gate_up.shape, down.shape):
+            raise SharkrunError(
+                f"{expert} has a gate_up_proj of shape {gate_up.shape}, which does not go with "
+                f"its down_proj of shape {down.shape}: the checkpoint is damaged"
+            )
         for part in ("weight", "bias"):
             fused = result.pop(f"{expert}.gate_up_proj.{part}", None)
             if fused is None or not fused.shape:
@@ -98,28 +114,18 @@ def split_gates(entries: Mapping[str, Entry], is_interleaved: bool) -> dict[str,
     return result
 
 
-def _is_transposed(expert: str, gate_up: tuple[int, ...], down: tuple[int, ...]) -> bool:
-    """Whether the matrices are [inputs, outputs]. No pair of shapes fits both ways."""
-    if len(down) == 2 and gate_up == (2 * down[1], down[0]):
-        return False
-    if len(down) == 2 and gate_up == (down[1], 2 * down[0]):
-        return True
-    raise SharkrunError(
-        f"{expert} has a gate_up_proj of shape {gate_up}, which does not go with its down_proj "
-        f"of shape {down}: the checkpoint is damaged"
-    )
+def _go_together(gate_up: tuple[int, ...], down: tuple[int, ...]) -> bool:
+    """Whether these are an expert's shapes as [outputs, inputs]. Their transposes then are not."""
+    return len(down) == 2 and gate_up == (2 * down[1], down[0])
 
 
-def _transposed(entry: Entry) -> Entry:
-    """A quantised matrix becomes floats, since its scales were shared along the other axis."""
-    kind = "f32" if entry.format else entry.kind
-    return Entry(entry.shape[::-1], kind, lambda: as_tensor(entry.read()).T.contiguous())
+def _transposed(tensor: Stored) -> Stored:
+    return Stored(tensor.shape[::-1], tensor.kind, lambda: tensor.read().T.contiguous())
 
 
 def _rows(entry: Entry, rows: slice) -> Entry:
     def read() -> Tensor | Quantised:
-        whole = entry.read()
-        return whole[rows] if isinstance(whole, Tensor) else whole.map(lambda each: each[rows])
+        return entry.read()[rows]
 
     num_rows = len(range(entry.shape[0])[rows])
     return replace(entry, shape=(num_rows, *entry.shape[1:]), read=read)

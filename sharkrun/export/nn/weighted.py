@@ -1,7 +1,7 @@
 """Modules that own weights, and how each weight is made from a checkpoint's tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -21,7 +21,7 @@ class WeightSource:
     With no `tensors`, the weight is computed, and `convert` takes no argument.
     """
 
-    tensors: dict[str, tuple[int, ...]]  # Their shapes, by their names in the checkpoint.
+    tensors: Mapping[str, tuple[int, ...]]  # Their shapes, by their names in the checkpoint.
     convert: Callable[..., Tensor]
     matrix: Matrix | None = None  # The layout, if the weight is a packed matrix.
     is_transposed: bool = False
