@@ -486,6 +486,7 @@ def scaled_formats(order):
     for name, format, inputs in (
         ("mxfp4", "mxfp4", 96),
         ("nvfp4", "nvfp4_g96", 80),
+        ("fp8", "fp8_g64_f32", 150),
         ("int4", "int4_g64_f16_zp", 160),
         ("int8", "int8_g96_bf16_zp", 96),
     ):

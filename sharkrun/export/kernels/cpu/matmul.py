@@ -33,6 +33,7 @@ from sharkrun.export.kernels.cpu.integer_microkernels import (
 from sharkrun.export.kernels.cpu.microkernels import (
     BFloat16Microkernel,
     FloatMicrokernel,
+    Fp8Microkernel,
     Microkernel,
 )
 from sharkrun.export.kernels.cpu.workgroup import LANES, CpuWorkgroup
@@ -78,6 +79,8 @@ def _microkernel_for(
 ) -> Microkernel:
     format = job.matrix.format
     isa = workgroup.isa
+    if isinstance(format, QuantisedFormat) and not format.has_integer_codes:
+        return Fp8Microkernel(workgroup, job, format, min(max_rows, _MAX_BAND_ROWS))
     if isinstance(format, QuantisedFormat) and isa.dots_accumulate:
         kind = WeightStationaryMicrokernel if isa.lanes == LANES else OutputStationaryMicrokernel
         return kind(workgroup, job, format, max_rows)
