@@ -87,7 +87,7 @@ class CompressedTensors:
         parts = BaseCompressor.get_value_from_registry(self._format).compress(state, self._scheme)
 
         # The library would round what it dequantises to the type of the scales.
-        codes = parts["weight"] if "weight" in parts else None
+        codes = parts.get("weight")
         if codes is None:
             codes = quantize(weight, scale, zero, args, global_scale=overall)
         return parts, dequantize(codes.float(), scale.float(), zero, args, global_scale=overall)

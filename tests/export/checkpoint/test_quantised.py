@@ -15,7 +15,8 @@ from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.pipeline import export
-from sharkrun.export.source import from_bundle, from_checkpoint
+from sharkrun.export.rebuild import from_bundle
+from sharkrun.export.source import from_checkpoint
 from sharkrun.export.weights.packing import Matrix
 from tests.export.checkpoint.quantised_files import (
     Awq,
