@@ -4,6 +4,7 @@ import json
 import resource
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from sharkrun.cli.terminal import say, write
 from sharkrun.engine import Engine
 from sharkrun.errors import SharkrunError, require_integer
 from sharkrun.runtime.kv_cache import sizing
+from sharkrun.scheduling.cache_specs import STATE, WINDOW
 
 _MIB = 1 << 20
 _EXAMPLES = """\
@@ -76,7 +78,7 @@ def _measure(engine: Engine, jobs: list[Job], rounds: int) -> dict[str, Any]:
     )
     rss_unit = 1 if sys.platform == "darwin" else 1024
     peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * rss_unit
-    counts = engine.status().page_counts
+    cache_bytes = _cache_bytes(engine)
     model = engine.local_model()
     one_device = timing.measure_limits(model.device, model.module)
     limits = timing.Limits(*(each * manifest.num_devices for each in one_device))
@@ -86,7 +88,7 @@ def _measure(engine: Engine, jobs: list[Job], rounds: int) -> dict[str, Any]:
         "outside_vmfb": outside,
         "peak_bytes": peak_bytes,
         "weight_bytes": manifest.files[WEIGHTS].size,
-        "page_bytes": (counts["held"] + counts["cached"]) * sizing.page_bytes(manifest),
+        "page_bytes": cache_bytes,
         "jobs": [
             {
                 "name": job.name,
@@ -96,6 +98,15 @@ def _measure(engine: Engine, jobs: list[Job], rounds: int) -> dict[str, Any]:
             for job, seconds in zip(jobs, times, strict=True)
         ],
     }
+
+
+def _cache_bytes(engine: Engine) -> int:
+    """Returns the bytes of the device's pages and state slots that are in use or cached."""
+    counts = Counter(engine.status().page_counts)
+    num_pages = counts["held"] + counts["cached"]
+    num_side = sum(counts[f"{kind}_held"] + counts[f"{kind}_cached"] for kind in (WINDOW, STATE))
+    manifest = engine.manifest
+    return num_pages * sizing.page_bytes(manifest) + num_side * sizing.side_bytes(manifest)
 
 
 def _profile(bundle: Bundle, job: Job, threads: int | None) -> dict[str, Any]:

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from sharkrun.bundle.files import SUFFIXES, TEMPLATE, Bundle, sibling
+from sharkrun.bundle.manifest import Manifest
 from sharkrun.cli import flags
 from sharkrun.cli.terminal import write
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime.kv_cache.sizing import page_bytes
+from sharkrun.runtime.kv_cache.sizing import page_bytes, side_bytes
 
 _EXAMPLES = """\
 sharkrun inspect model.vmfb --verify
@@ -41,6 +42,17 @@ def _sampling(defaults: dict[str, Any]) -> str:
     return ", ".join(settings if "temperature" in defaults else ["greedy", *settings])
 
 
+def _num_cached_layers(manifest: Manifest) -> int:
+    return sum(buffer.num_layers for buffer in manifest.cache if not buffer.device)
+
+
+def _side_pool(manifest: Manifest) -> dict[str, str]:
+    size = f"{side_bytes(manifest) / 1024:g} KiB"
+    if manifest.window:
+        return {"window": f"the last {manifest.window} tokens, in pages of their own ({size})"}
+    return {"state": f"{size} for each sequence or snapshot"} if manifest.has_state else {}
+
+
 def _describe(bundle: Bundle, verified: bool) -> str:
     manifest = bundle.manifest
     runnable = "yes"
@@ -51,12 +63,13 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         runnable = f"no: {error}"
     rows = {
         "model": f"{manifest.source} ({manifest.config.get('model_type')})",
-        "layers": sum(buffer.num_layers for buffer in manifest.cache if not buffer.device),
+        "layers": len(manifest.cache_specs) or _num_cached_layers(manifest),
         "vocabulary": manifest.vocab_size,
         "context": manifest.max_context,
         "weights": manifest.weights,
         "cache": f"{manifest.kv}, pages of {manifest.page_size} tokens "
         f"({page_bytes(manifest) / 1024:g} KiB)",
+        **_side_pool(manifest),
         "chat template": "yes" if TEMPLATE in manifest.files else "no",
         "sampling": _sampling(manifest.sampling),
         "target": manifest.target,

@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -51,6 +51,8 @@ class EngineStatus:
     num_host_pages: int
     page_counts: dict[str, int]  # Those "held" and "cached", and "host_held" and "host_cached".
     request_counts: dict[str, int]  # The open requests, by state.
+    # The sizes of the tiers of any window pool or state pool. Each has its `page_counts` too.
+    side_sizes: dict[str, int] = field(default_factory=dict)
 
 
 class Engine:
@@ -264,6 +266,7 @@ class Engine:
             num_host_pages=self._scheduler.num_host_pages,
             page_counts=self._scheduler.page_counts(),
             request_counts=self._scheduler.request_counts(),
+            side_sizes=self._scheduler.side_sizes,
         )
 
     def local_model(self) -> Model:

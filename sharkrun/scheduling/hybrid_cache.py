@@ -48,6 +48,10 @@ class HybridCache(PageCache, ABC):
     def counts(self) -> dict[str, int]:
         return super().counts() | self.side.counts(f"{self.kind}_")
 
+    @property
+    def side_sizes(self) -> dict[str, int]:
+        return {self.kind: self._side_size.device, f"{self.kind}_host": self._side_size.host}
+
     # What each kind of side pool defines
 
     @property

@@ -72,6 +72,10 @@ class PageCache:
     def counts(self) -> dict[str, int]:
         return self.full.counts()
 
+    @property
+    def side_sizes(self) -> dict[str, int]:
+        return {}
+
     # Admission
 
     def wait_for_prefix(self, sequence: Sequence, may_wait_for: Callable[[Sequence], bool]) -> bool:

@@ -329,8 +329,16 @@ class Scheduler:
     def num_free_pages(self) -> int:
         return self._cache.device.num_free
 
+    @property
+    def side_sizes(self) -> dict[str, int]:
+        """The sizes of any "window" or "state" pool, and of its "window_host" or "state_host"."""
+        return self._cache.side_sizes
+
     def page_counts(self) -> dict[str, int]:
-        """Counts the pages that are in use, and those kept only for the prefix cache."""
+        """Counts the pages that are in use, and those kept only for the prefix cache.
+
+        The keys are "held" and "cached", also with "host_" or a name from `side_sizes` in front.
+        """
         return self._cache.counts()
 
     def request_counts(self) -> dict[str, int]:

@@ -87,6 +87,9 @@ class Metrics(Collector):
                 "cached": counts["host_cached"],
             },
         }
+        for name, size in engine.side_sizes.items():
+            held = counts[f"{name}_held"]
+            tiers[name] = {"size": size, "held": held, "cached": counts[f"{name}_cached"]}
         return {
             "model": self._model,
             "requests": engine.request_counts,

@@ -32,7 +32,8 @@ def status_metrics(
     tiers = status["tiers"]
     running = requests["prefilling"] + requests["decoding"]
     waiting = sum(requests.values()) - running
-    usage = tiers["device"]["held"] / tiers["device"]["size"]
+    on_device = [each for name, each in tiers.items() if not name.endswith("host")]
+    usage = max(each["held"] / each["size"] for each in on_device)
     gauge = GaugeMetricFamily
     counter = CounterMetricFamily
     yield single(gauge, "vllm:num_requests_running", "Requests that hold pages", running)

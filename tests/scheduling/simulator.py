@@ -129,6 +129,7 @@ class Hostile:
 
 class Simulation:
     POOL_SIZES = 2, 4, 6, 9, 14
+    INTERRUPTED_STEPS = 200
 
     def __init__(self, seed, kind="full"):
         self.kind = kind
@@ -225,6 +226,13 @@ class Simulation:
             self.crash()
         if self.paused and rng.random() < 0.2:
             scheduler.resume(self.paused.pop())
+        if (
+            self.kind != "full" and step < self.INTERRUPTED_STEPS
+        ):  # Chance alone seldom interrupts these.
+            for load, sequence in list(scheduler._prefill._loading.items()):
+                if load in scheduler._cache._side_loads and rng.random() < 0.1:
+                    self.paused.add(sequence.request.task_id)
+                    scheduler.pause(sequence.request.task_id)
         if self.loads and rng.random() < 0.5:
             load = self.loads.pop(rng.randrange(len(self.loads)))
             count = self.read_last(load) if load.last_only else self.read_in_order(load)
@@ -340,7 +348,7 @@ class Simulation:
         pools = [(cache.device, held), (cache.host, swapped)]
         if self.kind != "full":
             side = [page - num_pages for page in loaded if page >= num_pages]
-            side += self.window_pages(len(side)) if self.kind == "window" else self.state_slots()
+            side += self.window_pages() if self.kind == "window" else self.state_slots()
             side_swapped = [
                 page for each in sequences for page in cache._side_swapped.get(each, ())
             ]
@@ -357,7 +365,7 @@ class Simulation:
             assert sorted(every_page) == [*range(pool._num_touched)]
             assert pool._num_touched <= pool.num_pages
 
-    def window_pages(self, num_loading):
+    def window_pages(self):
         """Checks the reservations, and returns the window pages that sequences hold."""
         cache = self.scheduler._cache
         held = []
@@ -370,15 +378,16 @@ class Simulation:
             self.reached["left the window"] += window.first_held > window.first_own
         assert cache._borrowed == Counter(borrowed)
         assert 0 <= cache._side_room <= cache.side.device.num_free
-        assert held or num_loading or cache._windows or not cache._num_reserved
         self.reached["shared window"] += len(borrowed) > len(set(borrowed))
         return held
 
     def state_slots(self):
+        cache = self.scheduler._cache
         held = []
-        for slots in self.scheduler._cache._slots.values():
+        for slots in cache._slots.values():
             held += [slots.live, *slots.snapshots.values(), *slots.drafted.values()]
-            self.reached["drafted snapshot"] += len(held) > len(set(held))
+            assert slots.live not in cache.side.device._hashes_by_page, "a snapshot is changed"
+        self.reached["drafted snapshot"] += len(held) > len(set(held))
         return held
 
     def advance(self, step):
@@ -406,6 +415,7 @@ class Simulation:
         counts = scheduler.page_counts()
         assert not any(count for name, count in counts.items() if name.endswith("held"))
         assert self.kind != "state" or not scheduler._cache._rolling
+        assert self.kind != "window" or scheduler._cache._side_room == self.settings["window_pages"]
         assert self.settings["prefix_cache"] or not any(counts.values())
         assert not (scheduler._cache._pending or scheduler._usage_by_user or scheduler._paused)
         assert not scheduler._prefill.fair_queue.num_preempted_tokens
@@ -426,6 +436,7 @@ class Overload(Simulation):
     """Long requests keep the slots, the pages and the queue full, while short ones come by."""
 
     POOL_SIZES = 9, 14, 40
+    INTERRUPTED_STEPS = 0
 
     def run(self):
         rng = self.rng

@@ -3,7 +3,14 @@
 import { byId, make, setText } from "./dom.js";
 
 const KINDS = { decode: "written", draft: "guessed", prefill: "read" };
-const TIERS = { device: "Where the model runs", host: "Spare, in main memory" };
+const TIERS = {
+  device: "Where the model runs",
+  host: "Spare, in main memory",
+  window: "For recent tokens",
+  window_host: "Spare, for recent tokens",
+  state: "For running summaries",
+  state_host: "Spare, for running summaries",
+};
 const STATES = {
   waiting: "Waiting to start",
   prefilling: "Reading the prompt",
@@ -87,7 +94,8 @@ function showTiers(tiers) {
     const meter = make("div", "meter");
     meter.append(segment("held", "width", held / size), segment("cached", "width", cached / size));
     const [inUse, kept, all] = [held, cached, size].map((count) => count.toLocaleString());
-    const caption = `${TIERS[name]}: ${inUse} in use and ${kept} kept, of ${all} pages`;
+    const unit = name.startsWith("state") ? "slots" : "pages";
+    const caption = `${TIERS[name]}: ${inUse} in use and ${kept} kept, of ${all} ${unit}`;
     return [make("p", "", caption), meter];
   });
   byId("tiers").replaceChildren(...parts);
