@@ -10,8 +10,9 @@ A snapshot is *kept*, until it is evicted, where a later request is likely to re
 - at the last boundary before the prompt's final token, for the other choices and for a repeat;
 - where another sequence waits for this one, or where this one parted from a cached prefix.
 
-Any other row saves a *rolling* snapshot at its last boundary, which replaces the one before. The
-last of them is kept, for a return from preemption or the next turn of a conversation.
+Any other row saves a *rolling* snapshot at its last boundary, if slots are plentiful, which
+replaces the one before. The last is kept, for a return from preemption, or for the next
+turn of a conversation.
 
 A row with a draft saves the state after each token but its last. If the draft is rejected, one of
 those slots becomes the live one.
@@ -162,9 +163,23 @@ class StateCache(HybridCache):
                     self._keep(sequence, page_hash)
             elif end in slots.drafted:
                 slots.snapshots[boundary] = self.side.device.retain(slots.drafted[end])
-            elif (is_kept or boundary == last) and self._num_spare > 0:
+            elif self._num_spare > 0 and (is_kept or (boundary == last and self._may_roll(slots))):
                 slots.snapshots[boundary] = saves[end] = self.side.allocate()
         return saves
+
+    def _may_roll(self, slots: _Slots) -> bool:
+        """Whether there is room for a sequence's next rolling snapshot.
+
+        They get at most half of the slots that are not live, or they would evict all kept ones.
+        """
+        num_live = len(self._slots)
+        num_saving = len(self.side.device.ref_counts) - num_live
+        num_others = len(self._rolling) - (slots.rolling_hash in self._rolling)
+        if 2 * (num_saving + num_others) < self._side_size.device - num_live:
+            return True
+        if slots.rolling_hash:
+            self._rolling.discard(slots.rolling_hash)  # It no longer counts, and is left to age.
+        return False
 
     def _is_kept(self, sequence: Sequence, boundary: int, page_hash: bytes | None) -> bool:
         group = sequence.group

@@ -1,14 +1,20 @@
 """Models with window layers or recurrent layers give the same bits, whatever the cache does."""
 
+import json
 from dataclasses import replace
 
 import pytest
 
 from sharkrun import Engine, Request, Sampling, SharkrunError
+from sharkrun.bundle.files import Bundle
+from sharkrun.runtime.devices.gpu_memory import MemoryBudget
+from sharkrun.runtime.kv_cache import sizing
+from sharkrun.runtime.options import EngineOptions
 from sharkrun.scheduling import StepCosts
 from tests import families
 from tests.engine.test_restarts import load
-from tests.support import random_prompts, tiny_bundle, vulkan_device, workers
+from tests.server.running import Server
+from tests.support import random_prompts, sharkrun, tiny_bundle, vulkan_device, workers
 
 WINDOW = "gemma3_text"
 STATE = "lfm2"
@@ -131,3 +137,52 @@ def test_a_restarted_worker_changes_no_bit(vmfb, alone):
     with load(vmfb, actions, isolate=True, pages=40, token_budget=37) as engine:
         assert answers(engine) == alone
         assert engine.status().num_restarts == 1
+
+
+@pytest.mark.parametrize("family", [WINDOW, STATE])
+@pytest.mark.parametrize("mebibytes", [1, 30, 4000])
+def test_the_two_pools_share_the_memory_and_fill_it(family, mebibytes):
+    manifest = Bundle(families.bundle(family)).manifest
+    memory = MemoryBudget(sizing.weight_bytes(manifest, [0]) + (mebibytes << 21))
+    options = EngineOptions(memory_fraction=0.5)
+    num_pages = sizing.count_pages(manifest, options, memory)
+    num_side = sizing.count_side(manifest, options, num_pages, memory)
+    page_bytes, side_bytes = sizing.page_bytes(manifest), sizing.side_bytes(manifest)
+    unused = (mebibytes << 20) - num_pages * page_bytes - num_side * side_bytes
+    assert 0 <= unused < page_bytes + 3 * side_bytes
+    if family == WINDOW:  # The window reaches one page back, and a step's 256 tokens lie in 17.
+        assert num_side == min(num_pages, 2 * 18 + num_pages // 4)
+    else:
+        assert min(num_pages, 256) < num_side <= (mebibytes << 19) // side_bytes
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "message"),
+    [
+        (WINDOW, {"window_pages": 18}, "too few for a window of 13 .* --window-pages at least 19"),
+        (WINDOW, {"window_pages": 2**31 - 1}, "--window-pages 2147483647 does not fit"),
+        (STATE, {"state_slots": 2**31 - 1}, "--state-slots 2147483647 does not fit"),
+        (STATE, {"state_slots": 0}, "state_slots must be"),
+    ],
+)
+def test_a_side_pool_that_cannot_work_is_refused(family, options, message):
+    with pytest.raises(SharkrunError, match=message):
+        Engine.load(families.bundle(family), **options)
+
+
+@pytest.mark.parametrize(("family", "pool"), [(WINDOW, "window"), (STATE, "state")])
+def test_inspect_and_the_metrics_show_the_side_pool(family, pool):
+    vmfb = families.bundle(family)
+    assert f"\n{pool}  " in sharkrun("inspect", vmfb).stdout
+    with Server(vmfb, "--window-pages=20", "--state-slots=20") as server:
+        server.json("/v1/completions", {"prompt": START, "max_tokens": 2, "ignore_eos": True})
+        metrics = server.metrics()
+    counts = [metrics[f"sharkrun:pages {state} {pool}"] for state in ("held", "cached", "blank")]
+    assert counts == ([0, 4, 16] if pool == "window" else [0, 1, 19])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [WINDOW, STATE])
+def test_a_step_can_be_profiled(family):
+    done = sharkrun("bench", "--vmfb", families.bundle(family), "--profile", "--rounds=1", "--json")
+    assert all("attention" in job["kernels"] for job in json.loads(done.stdout)["jobs"])

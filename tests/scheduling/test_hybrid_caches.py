@@ -125,6 +125,15 @@ def test_a_long_answer_leaves_only_its_periodic_snapshots_and_its_last():
     assert model.scheduler.page_counts()["state_cached"] == 1 + 2100 // SNAPSHOT_TOKENS + 1
 
 
+def test_a_full_batch_of_answers_does_not_evict_the_snapshot_of_a_shared_start():
+    model = Model(state_slots=40)
+    model.prefilled([*prompt(400), 1])
+    for number in range(30):
+        model.submit([number] * (1 + number % PAGE), max_tokens=300)
+    model.prefilled()
+    assert model.prefilled([*prompt(400), 2]) == 1
+
+
 def test_a_quarter_of_the_slots_are_left_for_snapshots():
     model = Model(state_slots=16)
     model.submit([1], n=30, max_tokens=9)
@@ -164,11 +173,12 @@ def test_a_prompt_that_loses_all_its_work_at_each_displacement_still_ends(side):
 @either_kind
 def test_a_step_costs_the_same_at_any_depth(side):
     def cost(depth):
-        model = Model(num_pages=20_000, token_budget=2048, window_pages=400, **side)
+        model = Model(num_pages=20_000, token_budget=2048, **side)
         for number in range(8):
             model.submit([number] * depth, max_tokens=200)
         while len(model.step().rows) < 8 or model.scheduler.request_counts()["prefilling"]:
             pass
+        model.step()  # This one releases the pages of the last chunks.
         return lines_run(lambda: [model.step() for _ in range(32)])
 
     assert cost(16_000) < 1.05 * cost(1600)
