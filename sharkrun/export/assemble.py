@@ -1,12 +1,11 @@
 """Writes a bundle's files. It needs neither the compiler nor a checkpoint's libraries."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import iree.runtime as iree
 import torch
 
 from sharkrun.bundle import files as bundle
@@ -29,12 +28,13 @@ from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.options import ExportOptions
-from sharkrun.export.weights.archive import mapped, mapped_for_writing, write_archive
+from sharkrun.export.weights.archive import mapped, release, write_archive
 from sharkrun.export.workload import workload
 
 Report = Callable[[str, float], None]  # Takes a stage, and the fraction of the export that is done.
-WeightLoader = Callable[[], torch.Tensor]
+WeightLoader = Callable[[], Iterable[torch.Tensor]]  # Gives a weight's bytes, in pieces.
 _WEIGHTS_SHARE = 0.25  # Of the progress bar.
+_PIECE_BYTES = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -112,36 +112,43 @@ def _write_weights(path: Path, model: ExportedModel, source: ModelSource, report
     Those that calibration rounds are written as zeros, and then filled in.
     """
     sizes = {bundle.ID_KEY: len(source.bundle_id)}
-    loaders: list[tuple[WeightLoader, list[int]]] = []
+    loaders: list[tuple[str, WeightLoader, int]] = []
     for buffers, weight in model.stored_weights():
-        shard_sizes = [buffer.nbytes for buffer in buffers.values()]
-        sizes.update(zip(buffers, shard_sizes, strict=True))
-        if weight.tensors:
-            load = source.find_weight(next(iter(buffers)), sum(shard_sizes), weight)
-        else:
-            load = weight.convert
+        sizes.update({name: buffer.nbytes for name, buffer in buffers.items()})
+        name = next(iter(buffers))
+        size = sum(buffer.nbytes for buffer in buffers.values())
+        load = source.find_weight(name, size, weight) if weight.tensors else _computed(weight)
         if source.calibration and is_calibrated(weight):
-            load = partial(torch.zeros, sum(shard_sizes), dtype=torch.uint8)
-        loaders.append((load, shard_sizes))
+            load = partial(_zeros, size)
+        loaders.append((name, load, size))
 
     packed_at = 0.05 if source.calibration else _WEIGHTS_SHARE
+    total_size = sum(sizes.values())
 
-    def contents() -> Iterator[bytes | memoryview]:
-        yield source.bundle_id.encode()
-        for index, (load, shard_sizes) in enumerate(loaders):
-            report(f"Packing {source.weights} weights", packed_at * index / len(loaders))
-            for shard in load().contiguous().view(torch.uint8).flatten().split(shard_sizes):
-                yield shard.numpy().data
+    def contents() -> Iterator[memoryview]:
+        yield memoryview(source.bundle_id.encode())
+        done = 0
+        for name, load, size in loaders:
+            end = done + size
+            for piece in load():
+                report(f"Packing {source.weights} weights", packed_at * done / total_size)
+                done += piece.nbytes
+                yield piece.contiguous().flatten().view(torch.uint8).numpy().data
+            if done != end:
+                raise ValueError(f"{name} does not have the {size} bytes that were declared")
 
-    def make_weight(name: str, weight: WeightSource) -> torch.Tensor:
-        return source.find_weight(name, sizes[name], weight)()
-
-    def report_calibration(done: float) -> None:
-        report("Rounding with calibration", packed_at + (_WEIGHTS_SHARE - packed_at) * done)
-
-    starts = write_archive(path, sizes, contents())
+    write_archive(path, sizes, contents())
     if source.calibration:
-        weights = mapped_for_writing(path, starts, sizes)
+        weights = mapped(path, writable=True)
+
+        def make_weight(name: str, weight: WeightSource) -> torch.Tensor:
+            return torch.cat([*source.find_weight(name, sizes[name], weight)()])
+
+        def report_calibration(done: float) -> None:
+            for tensor in weights.values():  # One matrix has just been filled in.
+                release(tensor)
+            report("Rounding with calibration", packed_at + (_WEIGHTS_SHARE - packed_at) * done)
+
         calibrate(
             Config(source.config),
             model.settings,
@@ -152,12 +159,19 @@ def _write_weights(path: Path, model: ExportedModel, source: ModelSource, report
         )
 
 
+def _computed(weight: WeightSource) -> WeightLoader:
+    return lambda: [weight.convert()]
+
+
+def _zeros(size: int) -> Iterator[torch.Tensor]:
+    for start in range(0, size, _PIECE_BYTES):
+        yield torch.zeros(min(_PIECE_BYTES, size - start), dtype=torch.uint8)
+
+
 def _known_answer(weights: Path, source: ModelSource, settings: ExportSettings) -> KnownAnswer:
     """Runs a second copy of the model, since the one to be traced must keep its meta buffers."""
-    index = iree.ParameterIndex()
-    index.load(str(weights))
     model = build_model(Config(source.config), settings)
-    model.load_weights(mapped(index))
+    model.load_weights(mapped(weights))
     return known_answer(model)
 
 

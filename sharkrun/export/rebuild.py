@@ -1,11 +1,12 @@
 """Opens an older bundle, as what an export starts from."""
 
 import uuid
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
-from sharkrun.bundle.files import TEMPLATE, TOKENIZER, WEIGHTS, Bundle
+from sharkrun.bundle.files import TEMPLATE, TOKENIZER, WEIGHTS, Bundle, sibling
 from sharkrun.bundle.manifest import Manifest
 from sharkrun.errors import SharkrunError
 from sharkrun.export.assemble import ModelSource, WeightLoader
@@ -13,8 +14,10 @@ from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.nn.weighted import WeightSource, numbered_names
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.source import NOTHING_TO_CALIBRATE
-from sharkrun.export.weights.archive import mapped
+from sharkrun.export.weights.archive import mapped, release
 from sharkrun.export.weights.registry import NATIVE
+
+_PIECE_BYTES = 1 << 22
 
 
 def from_bundle(vmfb: str, options: ExportOptions) -> ModelSource:
@@ -23,7 +26,8 @@ def from_bundle(vmfb: str, options: ExportOptions) -> ModelSource:
     old = bundle.manifest
     _refuse_changes_to_weights(vmfb, old, options)
     bundle.verify(WEIGHTS)
-    tensors = mapped(bundle.weights())
+    bundle.weights()  # Refuses those of another bundle.
+    tensors = mapped(sibling(bundle.path, WEIGHTS))
     old_options = ExportOptions(
         target=old.target,
         kv=old.kv,
@@ -43,10 +47,19 @@ def from_bundle(vmfb: str, options: ExportOptions) -> ModelSource:
         shards = [tensors[name] for name in numbered_names(key, num_shards) if name in tensors]
         if sum(shard.nbytes for shard in shards) != size:
             raise SharkrunError(f"the weights of {vmfb} do not fit its manifest, at {key}")
-        if matrix is None:
-            return lambda: shards[0]
-        tiles = [shard.view(torch.int32).view(-1, matrix.tile_words) for shard in shards]
-        return lambda: matrix.reorder(torch.cat(tiles), old_target.order)
+
+        def load() -> Iterator[torch.Tensor]:
+            tile_bytes = 4 * matrix.tile_words if matrix else 1
+            for shard in shards:
+                for piece in shard.split(max(_PIECE_BYTES // tile_bytes, 1) * tile_bytes):
+                    if matrix is None:
+                        yield piece
+                    else:
+                        tiles = piece.view(torch.int32).view(-1, matrix.tile_words)
+                        yield matrix.reorder(tiles, old_target.order)
+                    release(piece)
+
+        return load
 
     # The id identifies the weights file, whose rotary tables depend on the context.
     is_same_file = (

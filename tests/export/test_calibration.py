@@ -1,6 +1,5 @@
 """Rounding to 4 bits with calibration. Nothing is compiled: the ops' torch definitions run."""
 
-import iree.runtime as iree
 import pytest
 import tokenizers
 import torch
@@ -87,9 +86,8 @@ def written(folder, source, target=CPU):
         target, manifest.weights, "f16", 16, manifest.max_context, manifest.layer_formats
     )
     model = build_model(Config(manifest.config), settings)
-    index = iree.ParameterIndex()
-    index.load(str(sibling(vmfb, WEIGHTS)))
-    model.load_weights({name: tensor.clone() for name, tensor in mapped(index).items()})
+    weights = mapped(sibling(vmfb, WEIGHTS))
+    model.load_weights({name: tensor.clone() for name, tensor in weights.items()})
     return manifest, model
 
 

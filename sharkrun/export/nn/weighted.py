@@ -11,7 +11,7 @@ from sharkrun.bundle.manifest import Cut
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.weights.formats import cuts_a_block
 from sharkrun.export.weights.packing import Matrix
-from sharkrun.export.weights.quantise import Quantised
+from sharkrun.export.weights.quantise import Quantised, as_tensor
 
 
 @dataclass(frozen=True)
@@ -34,27 +34,25 @@ class WeightSource:
         edges = [edge for cut in self.cuts for edge in cut.inputs]
         return self.matrix is not None and cuts_a_block(self.matrix.format, edges)
 
-    def make(self, read: Callable[[str], Tensor | Quantised]) -> Tensor:
-        """Reads and converts the tensors, one expert at a time if there are several."""
+    def make(self, read: Callable[[str], Tensor | Quantised]) -> Iterator[Tensor]:
+        """Reads and converts the tensors, one expert at a time. Yields the weight in pieces."""
         names = list(self.tensors)
-        if self.matrix is None or self.matrix.count == 1:
-            return self._join_and_convert([read(name) for name in names])
-        per_expert = len(names) // self.matrix.count
-        experts = []
+        per_expert = len(names) // (self.matrix.count if self.matrix else 1)
         for first in range(0, len(names), per_expert):
-            tensors = [read(name) for name in names[first : first + per_expert]]
-            experts.append(self._join_and_convert(tensors))
-        return torch.cat(experts)
+            yield from self._convert([read(name) for name in names[first : first + per_expert]])
 
-    def _join_and_convert(self, tensors: list[Tensor | Quantised]) -> Tensor:
+    def _convert(self, tensors: list[Tensor | Quantised]) -> Iterator[Tensor]:
         if self.is_transposed:
-            tensors = [tensor.float().T for tensor in tensors]
+            tensors = [as_tensor(tensor).T for tensor in tensors]
         if self.cuts:
             pairs = zip(tensors, self.cuts, strict=True)
             tensors = [piece for tensor, cut in pairs for piece in _slices(tensor, cut)]
-        if self.matrix:
-            return self.convert(self.matrix.stack(tensors))
-        return self.convert(_join_floats(tensors))
+        if self.matrix is None:
+            yield self.convert(_join_floats(tensors))
+        elif self.convert == self.matrix.pack:
+            yield from self.matrix.pack_in_pieces(tensors)
+        else:  # Another conversion, such as calibrated rounding, needs the whole matrix.
+            yield self.convert(self.matrix.stack(tensors))
 
 
 def _join_floats(tensors: list[Tensor | Quantised]) -> Tensor:

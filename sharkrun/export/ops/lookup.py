@@ -9,7 +9,6 @@ from torch import Tensor
 from sharkrun.bundle.signature import Pick, Picked
 from sharkrun.export.ops.attention import locate_tokens
 from sharkrun.export.ops.base import Op, RowWise, Shapes
-from sharkrun.export.ops.projection import join_shards
 from sharkrun.export.weights.packing import Matrix
 
 
@@ -28,7 +27,7 @@ class Embed(Op):
 
     def eager(self, tokens: Tensor, previous: Tensor, *shards: Tensor) -> Tensor:
         tokens = resolve_pending(tokens, previous)
-        return self.matrix.look_up(tokens, join_shards(shards)) * self.scale
+        return self.matrix.look_up(tokens, *shards) * self.scale
 
 
 def resolve_pending(tokens: Tensor, previous: Tensor) -> Tensor:

@@ -51,11 +51,10 @@ class Project(Op):
     ) -> Tensor:
         if norm is not None:
             x = rms_norm(x, norm, self.norm_epsilon)
-        matrices = join_shards(shards).split(self.matrix.num_tiles)
         experts, offsets = ([0], [0]) if groups is None else groups.T.tolist()
         runs = zip(experts, x.tensor_split(offsets[1:]), strict=True)
         used = [(expert, rows) for expert, rows in runs if len(rows)]
-        y = torch.cat([self.matrix.multiply(rows, matrices[expert]) for expert, rows in used])
+        y = torch.cat([self.matrix.multiply(rows, *shards, expert=n) for n, rows in used])
         if bias is not None:
             by_expert = bias.view(self.matrix.count, -1)
             bias = torch.cat([by_expert[expert].expand(len(rows), -1) for expert, rows in used])
@@ -94,8 +93,3 @@ class Concatenate(Op):
 
     def eager(self, *parts: Tensor) -> Tensor:
         return torch.cat(parts, 1)
-
-
-def join_shards(shards: tuple[Tensor, ...]) -> Tensor:
-    """Joins a packed matrix that was split to fit a device's largest buffer."""
-    return torch.cat(shards) if len(shards) > 1 else shards[0]

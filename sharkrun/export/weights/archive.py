@@ -1,10 +1,12 @@
 """IREE parameter archives, as laid out in iree/schemas/parameter_archive.h, version 0.
 
-IREE's own writer needs every tensor at once. This one holds a single tensor at a time.
+IREE's own writer needs every tensor at once. This one holds a piece of a tensor at a time.
 """
 
+import mmap
 import struct
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -19,16 +21,16 @@ _DATA_ENTRY = 2  # The type of an entry whose bytes are in the file.
 _ENTRY_ALIGNMENT = 16
 _DATA_ALIGNMENT = 64
 _FILE_ALIGNMENT = 4096
+_NEIGHBOURHOOD = 2 << 20  # Bytes.
+# The address of each file that `mapped` has mapped.
+_mappings: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
-def write_archive(
-    path: Path, sizes: Mapping[str, int], contents: Iterable[bytes | memoryview]
-) -> dict[str, int]:
-    """Writes the header, entry table and names, then each tensor as `contents` yields it.
+def write_archive(path: Path, sizes: Mapping[str, int], contents: Iterable[memoryview]) -> None:
+    """Writes the header, entry table and names, and then the tensors.
 
-    Returns where each tensor starts in the file.
+    `contents` has all their bytes in order, in pieces that may start and end anywhere.
     """
-    starts = {}
     entries = b""
     names = b""
     storage_size = 0
@@ -49,27 +51,48 @@ def write_archive(
 
     with path.open("wb") as file:
         file.write((header.ljust(entries_at, b"\0") + entries + names).ljust(storage_at, b"\0"))
-        for (key, size), content in zip(sizes.items(), contents, strict=True):
-            starts[key] = file.tell()
-            if file.write(content) != size:
-                raise ValueError(f"{key} does not have the {size} bytes that were declared")
+        pieces = filter(None, contents)
+        piece = memoryview(b"")
+        for key, size in sizes.items():
+            missing = size
+            while missing:
+                piece = piece or next(pieces, piece)
+                if not piece:
+                    raise ValueError(f"{key} does not have the {size} bytes that were declared")
+                written = file.write(piece[:missing])
+                missing -= written
+                piece = piece[written:]
             file.write(bytes(-size % _DATA_ALIGNMENT))
+        if piece or any(pieces):
+            raise ValueError("the tensors have more bytes than were declared")
         file.write(bytes(-file.tell() % _FILE_ALIGNMENT))
-    return starts
 
 
-def mapped_for_writing(
-    path: Path, starts: Mapping[str, int], sizes: Mapping[str, int]
-) -> dict[str, torch.Tensor]:
-    """Views each entry's bytes in place. What is written to them goes to the file."""
-    whole = torch.from_file(str(path), shared=True, size=path.stat().st_size, dtype=torch.uint8)
-    return {key: whole[start : start + sizes[key]] for key, start in starts.items()}
-
-
-def mapped(index: iree.ParameterIndex) -> dict[str, torch.Tensor]:
-    """Views each entry's bytes in place, as tensors that must not be written to."""
+def mapped(path: Path, writable: bool = False) -> dict[str, torch.Tensor]:
+    """Views each entry's bytes in place. What is written to `writable` ones goes to the file."""
+    index = iree.ParameterIndex()
+    index.load(str(path), mmap=False)
+    with path.open("r+b" if writable else "rb") as file:
+        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
+        mapping = mmap.mmap(file.fileno(), 0, access=access)
     with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors.
-        return {key: torch.frombuffer(e.file_view, dtype=torch.uint8) for key, e in index.items()}
+        whole = torch.frombuffer(mapping, dtype=torch.uint8)
+    _mappings[mapping] = whole.data_ptr()
+    return {key: whole[entry.file_storage[1] :][: entry.length] for key, entry in index.items()}
+
+
+def release(tensor: torch.Tensor) -> None:
+    """Gives back the memory of a contiguous tensor that views a `mapped` file, and of no other.
+
+    The tensor stays valid: its pages are read again if they are used again.
+    """
+    for mapping, address in list(_mappings.items()):
+        offset = tensor.data_ptr() - address
+        if 0 <= offset < len(mapping):
+            # Linux maps a page's neighbours with it, also those that were released before.
+            start = max(offset - _NEIGHBOURHOOD, 0) // mmap.PAGESIZE * mmap.PAGESIZE
+            length = offset - start + tensor.nbytes + _NEIGHBOURHOOD
+            mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def _aligned(offset: int, alignment: int) -> int:

@@ -50,9 +50,10 @@ def cuts_a_block(format: WeightFormat, edges: Sequence[int]) -> bool:
 
 def for_inputs(format: WeightFormat, edges: Sequence[int]) -> WeightFormat:
     """The format for a range of a matrix's inputs. Cutting a block means rounding it again."""
-    if isinstance(format, Quantiser) or not isinstance(format, QuantisedFormat):
-        return format
-    return format.for_slice(*edges) or Q8()
+    if isinstance(format, ScaledFormat):
+        return format.for_slice(*edges) or Q8()
+    # A rebuild has to arrive at the format that an existing bundle has, so no half blocks here.
+    return Q8() if cuts_a_block(format, edges) and not isinstance(format, Quantiser) else format
 
 
 def adapter_dtype(weights: str) -> str:

@@ -7,18 +7,22 @@ tile and the up matrix's tile for the same columns.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from sharkrun.export.weights.archive import release
 from sharkrun.export.weights.base import CHUNK, TILE, WeightFormat
 from sharkrun.export.weights.quantise import Quantised
 from sharkrun.export.weights.registry import get_format
 
 _TILES_AT_ONCE = 64  # Bounds the size of temporaries.
+_PIECE_WEIGHTS = 1 << 22  # And so does this, where a matrix is packed in pieces.
+_Rows = TypeVar("_Rows", Tensor, Tensor | Quantised)
 
 
 @dataclass(frozen=True)
@@ -83,6 +87,15 @@ class Matrix:
             out.copy_(self.format.pack(tiles, self.order))
         return packed
 
+    def pack_in_pieces(self, parts: Sequence[Tensor | Quantised]) -> Iterator[Tensor]:
+        """Yields the tiles of `pack(stack(parts))` a few at a time, and copies no part whole."""
+        step = max(_PIECE_WEIGHTS // self.inputs // (2 * TILE), 1) * 2 * TILE
+        for start in range(0, self.outputs, step):
+            piece = replace(self, outputs=min(step, self.outputs - start))
+            starts = (start, self.outputs + start) if self.gated else (start,)
+            rows = [each for first in starts for each in _rows(parts, first, piece.outputs)]
+            yield piece.pack(piece.stack(rows))
+
     def reorder(self, packed: Tensor, order: str) -> Tensor:
         """Repacks tiles that are stored in another order, keeping their values exactly."""
         if order == self.order:
@@ -90,18 +103,24 @@ class Matrix:
         chunks = (self.format.unpack(chunk, order) for chunk in packed.split(_TILES_AT_ONCE))
         return torch.cat([self.format.pack(tiles, self.order) for tiles in chunks])
 
-    def multiply(self, x: Tensor, packed: Tensor) -> Tensor:
+    def multiply(self, x: Tensor, *shards: Tensor, expert: int = 0) -> Tensor:
         """Maps [rows, inputs] to [rows, outputs], or to the gate's outputs and then the up's."""
-        chunks = (self._dequantise(chunk).flatten(0, 1) for chunk in packed.split(_TILES_AT_ONCE))
-        y = torch.cat([linear(x, chunk) for chunk in chunks], 1)
+        products = []
+        end = (expert + 1) * self.num_tiles
+        for first in range(expert * self.num_tiles, end, _TILES_AT_ONCE):
+            tiles = self._dequantise(_rows(shards, first, min(_TILES_AT_ONCE, end - first)))
+            products.append(linear(x, tiles.flatten(0, 1)))
         num_matrices = 2 if self.gated else 1
-        y = y.unflatten(1, (-1, num_matrices, TILE)).transpose(1, 2).flatten(2)
+        y = torch.cat(products, 1).unflatten(1, (-1, num_matrices, TILE)).transpose(1, 2).flatten(2)
         return y[..., : self.outputs].flatten(1)
 
-    def look_up(self, columns: Tensor, packed: Tensor) -> Tensor:
+    def look_up(self, columns: Tensor, *shards: Tensor) -> Tensor:
         """Gives the f32 weights of these outputs, of a matrix that is not gated."""
-        tiles = self._dequantise(packed[columns // TILE])
-        return tiles[torch.arange(len(columns)), columns % TILE]
+        values = []
+        for some in columns.split(_TILES_AT_ONCE):
+            tiles = [each for tile in (some // TILE).tolist() for each in _rows(shards, tile, 1)]
+            values.append(self._dequantise(tiles)[torch.arange(len(some)), some % TILE])
+        return torch.cat(values)
 
     def _chunks(self, weight: Tensor | Quantised) -> Iterator[Tensor | Quantised]:
         """Cuts a matrix into tiles, and yields a few at a time."""
@@ -120,8 +139,23 @@ class Matrix:
             matrices = pad(matrices, (0, width - matrices.shape[2], 0, columns - self.outputs))
         return matrices.unflatten(1, (-1, TILE)).transpose(0, 1).flatten(0, 1)
 
-    def _dequantise(self, packed: Tensor) -> Tensor:
-        """[tile, word] to f32 [tile, column, input], without the padding inputs."""
-        tiles = self.format.unpack(packed, self.order)
-        values = tiles if isinstance(tiles, Tensor) else tiles.float()
-        return values[..., : self.inputs].float()
+    def _dequantise(self, packed: Sequence[Tensor]) -> Tensor:
+        """Runs of [tile, word] to f32 [tile, column, input], without the padding inputs.
+
+        Those that are mapped from a file leave memory again, so a model of any size can be run.
+        """
+        tiles = self.format.unpack(torch.cat([*packed]), self.order)
+        for each in packed:
+            release(each)
+        return tiles.float()[..., : self.inputs].contiguous()
+
+
+def _rows(parts: Sequence[_Rows], first: int, count: int) -> list[_Rows]:
+    """Gives views of some rows of the tensor that the parts would make, if they were joined."""
+    views = []
+    for part in parts:
+        rows = slice(max(first, 0), max(first + count, 0))
+        if range(part.shape[0])[rows]:
+            views.append(part[rows] if isinstance(part, Tensor) else part.map(itemgetter(rows)))
+        first -= part.shape[0]
+    return views

@@ -47,6 +47,7 @@ from sharkrun.export.weights.base import (
     interleave,
 )
 from sharkrun.export.weights.readers import CodeLayout
+from sharkrun.export.weights.registry import get_format
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
@@ -149,6 +150,7 @@ class QuantisedFormat(WeightFormat):
     has_zero_points = False  # Then the second term is a code, and the offset is -code * scale.
     scale_type = "f16"  # As `numbers` names it. An offset has the same type.
     multiplier_type = "i8"
+    in_half_blocks = ""  # Names a format that is the same but for blocks of half the size.
     group_size: int = 0  # If set, to 16 or 32, so many inputs share multipliers.
     cpu_lane_bits: int = 8
     gpu_dtype = "f16"
@@ -175,7 +177,10 @@ class QuantisedFormat(WeightFormat):
 
     def for_slice(self, start: int, stop: int) -> QuantisedFormat | None:
         """The format that holds this range of a matrix's inputs exactly, if there is one."""
-        return None if start % self.block_size or stop % self.block_size else self
+        if start % self.block_size == 0 and stop % self.block_size == 0:
+            return self
+        halved = get_format(self.in_half_blocks) if self.in_half_blocks else None
+        return halved.for_slice(start, stop) if isinstance(halved, QuantisedFormat) else None
 
     @property
     def layout(self) -> CodeLayout:
@@ -203,6 +208,8 @@ class QuantisedFormat(WeightFormat):
         tensors = [part for part in kept if isinstance(part, Tensor)]
         if len(tensors) == len(kept):  # `pack` will quantise them, a few tiles at a time.
             return torch.cat(tensors) if len(tensors) > 1 else tensors[0]
+        if len(kept) == 1 and isinstance(kept[0], Quantised):
+            return replace(kept[0], format=self)
         coded = [self.quantise(part) if isinstance(part, Tensor) else part for part in kept]
         codes = torch.cat([part.codes for part in coded])
         scales = torch.cat([part.scales for part in coded])

@@ -32,6 +32,10 @@ KEPT_FORMATS = {
     "q6_k": "sharkrun.export.weights.uniform:Q6K",
     "iq4_nl": "sharkrun.export.weights.tables:IQ4NL",
     "iq4_xs": "sharkrun.export.weights.tables:IQ4XS",
+    "q4_k_128": "sharkrun.export.weights.uniform:Q4KIn128",
+    "q5_k_128": "sharkrun.export.weights.uniform:Q5KIn128",
+    "q6_k_128": "sharkrun.export.weights.uniform:Q6KIn128",
+    "iq4_xs_128": "sharkrun.export.weights.tables:IQ4XSIn128",
     "mxfp4": "sharkrun.export.weights.scaled:MXFP4",
 }
 

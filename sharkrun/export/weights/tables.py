@@ -96,3 +96,10 @@ class IQ4XS(_TableFormat):
     name = "iq4_xs"
     block_size = 256
     group_size = 32
+    in_half_blocks = "iq4_xs_128"
+
+
+class IQ4XSIn128(IQ4XS):
+    name = "iq4_xs_128"
+    block_size = 128
+    in_half_blocks = ""

@@ -145,12 +145,26 @@ class Q4K(Q4WithOffsets):
     name = "q4_k"
     block_size = 256
     group_size = 32
+    in_half_blocks = "q4_k_128"
+
+
+class Q4KIn128(Q4K):
+    name = "q4_k_128"
+    block_size = 128
+    in_half_blocks = ""
 
 
 class Q5K(Q5WithOffsets):
     name = "q5_k"
     block_size = 256
     group_size = 32
+    in_half_blocks = "q5_k_128"
+
+
+class Q5KIn128(Q5K):
+    name = "q5_k_128"
+    block_size = 128
+    in_half_blocks = ""
 
 
 class Q6K(UniformFormat):
@@ -159,3 +173,10 @@ class Q6K(UniformFormat):
     max_code = zero_point = 32
     block_size = 256
     group_size = 16
+    in_half_blocks = "q6_k_128"
+
+
+class Q6KIn128(Q6K):
+    name = "q6_k_128"
+    block_size = 128
+    in_half_blocks = ""

@@ -14,6 +14,7 @@ from sharkrun.export.dtypes import FLOATS
 from sharkrun.export.weights.formats import adapter_dtype, format_for
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.registry import FORMATS, KEPT_FORMATS, get_format
+from tests.export.kernels.cases import random_codes
 from tests.support import ROOT
 
 NAMES = [*FORMATS, *KEPT_FORMATS]
@@ -106,3 +107,14 @@ def test_codes_are_not_rounded_again_by_a_format_that_holds_them(name, is_kept):
     matrix = Matrix(23, 64, name)
     packed = matrix.pack(matrix.stack([codes, torch.randn(3, 64)]))
     assert torch.equal(matrix.look_up(torch.arange(20), packed), codes.float()) == is_kept
+
+
+@pytest.mark.parametrize("name", ["q4_k", "q5_k", "q6_k", "iq4_xs"])
+def test_half_of_a_block_keeps_its_codes(name):
+    whole = random_codes(get_format(name), 5, 512)
+    part = whole[:, 128:384]
+    matrix = Matrix(5, 256, f"{name}_128")
+    assert part.format == matrix.format
+    assert torch.equal(
+        matrix.look_up(torch.arange(5), matrix.pack(part)), whole.float()[:, 128:384]
+    )
