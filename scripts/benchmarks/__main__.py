@@ -10,6 +10,7 @@ from pathlib import Path
 COMMAND = "python -m scripts.benchmarks"
 NAMES = (
     "speed",
+    "families",
     "chart",
     "quality",
     "speculation",

@@ -19,16 +19,17 @@ IK_BUILD = IK / "vendor/ik_llama.cpp/build"
 OPENVINO = CACHE / "openvino"
 
 
-def call(*command: object) -> None:
-    """Runs a command quietly, and exits with its errors if it fails."""
+def call(*command: object) -> str:
+    """Runs a command quietly and returns its output, or exits with its errors if it fails."""
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
 
 
 def gguf(model: str, weights: str) -> Path:
     """Returns the model as a llama.cpp type. native, q8 and q4 stand for F16, Q8_0 and Q4_0."""
-    _build_llama()
+    build_llama()
     kind = {"native": "f16", "q8": "q8_0", "q4": "q4_0"}.get(weights, weights)
     path = CACHE / f"{Path(model).name}-{kind}.gguf"
     if not path.exists():
@@ -46,7 +47,7 @@ def gguf(model: str, weights: str) -> Path:
 def gguf_with_importance(model: str, kind: str, text: Path) -> Path:
     """Returns the model as a llama.cpp type, rounded with an importance matrix from a text."""
     source = gguf(model, "native")
-    _build_llama("llama-imatrix")
+    build_llama("llama-imatrix")
     path = CACHE / f"{Path(model).name}-{kind}-{text.stem}.gguf"
     if not path.exists():
         importance = path.with_suffix(".imatrix.gguf")
@@ -88,7 +89,7 @@ def build_ik_llama() -> None:
         _build(IK, IK_BUILD, "llama", "-DBUILD_SHARED_LIBS=ON")
 
 
-def _build_llama(tool: str = "llama-quantize") -> None:
+def build_llama(tool: str = "llama-quantize") -> None:
     if not (LLAMA_BUILD / "bin" / tool).exists():
         # GCC 12 takes AMX's configuration for a dead store, and llama.cpp then crashes.
         flags = (

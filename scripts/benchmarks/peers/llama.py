@@ -29,6 +29,27 @@ def _bindings(package: Path, module: str) -> Any:
     return importlib.import_module(f"{package.name}.{module}")
 
 
+def _llama_cpp() -> Any:
+    os.environ["LLAMA_CPP_LIB_PATH"] = str(LLAMA_BUILD / "bin")
+    api = _bindings(LLAMA / "llama_cpp", "llama_cpp")
+    api.llama_log_set(ctypes.cast(_QUIET, api.llama_log_callback), None)
+    return api
+
+
+def tokenize(gguf: Path, text: str) -> list[int]:
+    """Returns llama.cpp's tokens for a text, with special tokens added and recognised."""
+    api = _llama_cpp()
+    settings = api.llama_model_default_params()
+    settings.vocab_only = True
+    model = api.llama_model_load_from_file(bytes(gguf), settings)
+    data = text.encode()
+    tokens = (api.llama_token * (4 * len(data) + 2))()
+    vocabulary = api.llama_model_get_vocab(model)
+    count = api.llama_tokenize(vocabulary, data, len(data), tokens, len(tokens), True, True)
+    api.llama_model_free(model)
+    return list(tokens[:count])
+
+
 class Llama:
     """A GGUF model in llama.cpp, with or without flash attention."""
 
@@ -67,10 +88,7 @@ class Llama:
         )
 
     def _open_library(self) -> Any:
-        os.environ["LLAMA_CPP_LIB_PATH"] = str(LLAMA_BUILD / "bin")
-        api = _bindings(LLAMA / "llama_cpp", "llama_cpp")
-        api.llama_log_set(ctypes.cast(_QUIET, api.llama_log_callback), None)
-        return api
+        return _llama_cpp()
 
     def _model_settings(self) -> Any:
         return self._api.llama_model_default_params()

@@ -1,6 +1,6 @@
 """Builds a tokenizer.json from a bare vocabulary, for the two kinds of byte-pair encoding."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tokenizers import (
@@ -33,6 +33,7 @@ class Vocabulary:
     types: Sequence[int]
     bos_id: int | None = None  # The token that is put before every text, if any is.
     eos_id: int | None = None  # The token that is put after it.
+    strips_right: Callable[[str], bool] = lambda token: False  # A special token eats spaces.
 
     def ids(self) -> dict[str, int]:
         ids: dict[str, int] = {}
@@ -49,19 +50,25 @@ class Words:
     patterns: tuple[str, ...]  # Regular expressions. Each splits the last one's words further.
     is_whole_first: bool = False  # A word that is already a token skips the merges.
     is_nfc: bool = False  # The text is first normalised to Unicode's NFC.
+    starts_with_bos: bool = False  # In a GGUF file that does not say.
 
 
 _END = r"\s+(?!\S)|\s+"
 _GPT2 = rf"'s|'t|'re|'ve|'m|'ll|'d| ?\p{{L}}+| ?\p{{N}}+| ?[^\s\p{{L}}\p{{N}}]+|{_END}"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_LETTERS = rf"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])|{_LEAD}\p{{L}}+"
+_CONTRACTION = "'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
+_LETTERS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
 _REST = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_END}"
 # llama.cpp tells cases apart only in ASCII.
 _UPPER = r"[\p{L}\p{M}&&[^a-z]]"
 _LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
-_TEKKEN = (
-    rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}"
-    rf"| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_END}"
+_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_REST_WITH_SLASHES = rf" ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|\s*[\r\n]+|{_END}"
+_TEKKEN = rf"{_CASED_WORD}|\p{{N}}|{_REST_WITH_SLASHES}"
+_O200K = rf"(?:{_CASED_WORD})(?:{_CONTRACTION})?|\p{{N}}{{1,3}}|{_REST_WITH_SLASHES}"
+_QWEN35 = (
+    rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+|\p{{N}}"
+    rf"| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|\s*[\r\n]+|{_END}"
 )
 # DeepSeek LLM's words are runs of the letters that have a case, in these ranges.
 _CASED_RANGES = (
@@ -92,13 +99,18 @@ WORDS: Mapping[str, Words] = {
         "default": Words((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
         "gpt-2 phi-2 mpt olmo gigachat trillion": Words((_GPT2,)),
         "smollm starcoder refact command-r minerva-7b": Words((r"\p{N}", _GPT2)),
-        "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": Words((_LLAMA3,), True),
+        "llama-bpe llama3 llama-v3 falcon3 midm-2.0 lfm2": Words(
+            (_LLAMA3,), True, starts_with_bos=True
+        ),
+        "glm4": Words((_LLAMA3,), True),
         "smaug-bpe dbrx": Words((_LLAMA3,)),
         "qwen2 deepseek-r1-qwen megrez": Words((rf"{_LETTERS}|\p{{N}}|{_REST}",)),
         "deepseek-llm": Words(_DEEPSEEK_LLM),
         "deepseek-coder": Words(_DEEPSEEK_CODER),
         "deepseek-v3": Words(_DEEPSEEK_V3),
-        "tekken": Words((_TEKKEN,), True),
+        "tekken pixtral": Words((_TEKKEN,), True, starts_with_bos=True),
+        "gpt-4o": Words((_O200K,)),
+        "qwen35": Words((_QWEN35,)),
     }.items()
     for name in names.split()
 }
@@ -107,12 +119,7 @@ WORDS: Mapping[str, Words] = {
 def byte_level(vocabulary: Vocabulary, merges: Sequence[str], words: Words) -> str:
     """Builds byte-level BPE, as GPT-2 has. A merge is two tokens with a space between."""
     ids = vocabulary.ids()
-    pairs = []
-    for merge in merges:
-        left, _, right = merge.partition(" ")
-        if left not in ids or right not in ids or left + right not in ids:
-            raise SharkrunError(f"the merge {merge[:40]!r} does not fit the vocabulary")
-        pairs.append((left, right))
+    pairs = _pairs(merges, ids)
     tokenizer = Tokenizer(models.BPE(ids, pairs, ignore_merges=words.is_whole_first))
     if words.is_nfc:
         tokenizer.normalizer = normalizers.NFC()
@@ -134,7 +141,7 @@ def sentencepiece(vocabulary: Vocabulary, scores: Sequence[float], prefix: str) 
     of them, "first" or "never".
     """
     ids = vocabulary.ids()
-    typed = list(zip(vocabulary.tokens, vocabulary.types, strict=True))
+    typed = zip(vocabulary.tokens, vocabulary.types, strict=True)
     pairs = [
         (token[:cut], token[cut:])
         for token, kind in typed
@@ -145,6 +152,29 @@ def sentencepiece(vocabulary: Vocabulary, scores: Sequence[float], prefix: str) 
     # The merge with the best score comes first. SentencePiece breaks ties, as in a run of spaces,
     # by merging the leftmost pair. That token keeps growing, so prefer the longest left part.
     pairs.sort(key=lambda pair: (-scores[ids[pair[0] + pair[1]]], -len(pair[0])))
+    return _with_marked_spaces(vocabulary, ids, pairs, prefix)
+
+
+def sentencepiece_with_merges(vocabulary: Vocabulary, merges: Sequence[str]) -> str:
+    """Builds SentencePiece's BPE from a list of merges, with no leading space, as Gemma 4 has."""
+    ids = vocabulary.ids()
+    return _with_marked_spaces(vocabulary, ids, _pairs(merges, ids), "never")
+
+
+def _pairs(merges: Sequence[str], ids: Mapping[str, int]) -> list[tuple[str, str]]:
+    pairs = []
+    for merge in merges:
+        left, _, right = merge.partition(" ")
+        if left not in ids or right not in ids or left + right not in ids:
+            raise SharkrunError(f"the merge {merge[:40]!r} does not fit the vocabulary")
+        pairs.append((left, right))
+    return pairs
+
+
+def _with_marked_spaces(
+    vocabulary: Vocabulary, ids: dict[str, int], pairs: list[tuple[str, str]], prefix: str
+) -> str:
+    typed = zip(vocabulary.tokens, vocabulary.types, strict=True)
     unknown = next((token for token, kind in typed if kind == UNKNOWN), None)
     model = models.BPE(ids, pairs, unk_token=unknown, fuse_unk=True, byte_fallback=True)
     tokenizer = Tokenizer(model)
@@ -164,7 +194,12 @@ def _finish(tokenizer: Tokenizer, vocabulary: Vocabulary) -> str:
     """Adds the special tokens and the template for BOS and EOS, and returns the JSON."""
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind != USER_DEFINED)
+            AddedToken(
+                token,
+                rstrip=vocabulary.strips_right(token),
+                normalized=False,
+                special=kind != USER_DEFINED,
+            )
             for token, kind in zip(vocabulary.tokens, vocabulary.types, strict=True)
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]

@@ -103,20 +103,26 @@ def write_gguf(
     """
     architecture, settings = FAMILIES[family]
     given = {f"{architecture}.{_KEYS[k]}": v for k, v in (SIZES | settings).items() if k in _KEYS}
-    named = dict(keys).get("general.architecture", architecture)
-    writer = gguf.GGUFWriter(path, named, split_max_tensors=part_size)
-    for key, value in (given | text_keys() | dict(keys)).items():
-        if value is not None and key != "general.architecture":
-            kinds = gguf.GGUFValueType
-            writer.add_key_value(
-                key, value, kinds.UINT32 if type(value) is int else kinds.get_type(value)
-            )
+    metadata = given | text_keys() | dict(keys)
+    named = metadata.pop("general.architecture", architecture)
     state = random_model().state_dict() if state is None else state
+    tensors = {}
     for name, values in _converted(state, architecture).items():
         if name not in extra:
             kind = types(name) if values.ndim > 1 and "gate_inp" not in name else Type.F32
-            writer.add_tensor(name, gguf.quantize(values, kind), raw_dtype=kind)
-    for name, (data, kind) in dict(extra).items():
+            tensors[name] = gguf.quantize(values, kind), kind
+    return write_raw(path, named, metadata, tensors | dict(extra), part_size)
+
+
+def write_raw(path, architecture, metadata, tensors, part_size=0):
+    """Writes the keys that are not None, and tensors that are each given as bytes and a type."""
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=part_size)
+    kinds = gguf.GGUFValueType
+    for key, value in metadata.items():
+        if value is not None:
+            kind = kinds.UINT32 if type(value) is int else kinds.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, (data, kind) in tensors.items():
         writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -1,12 +1,7 @@
-"""GGUF files. The slow tests need llama.cpp's tools and its converter on the PATH."""
+"""GGUF files: the container, the types of tensors, and tokenizers."""
 
-import json
 import random
-import shutil
 import struct
-import subprocess
-import sys
-import unicodedata
 
 import gguf
 import numpy as np
@@ -16,14 +11,12 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from safetensors.torch import load_file
 
-from scripts.benchmarks.models import checkpoint as download
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.bundle.files import WEIGHTS
 from sharkrun.cli import models
 from sharkrun.export.assemble import assemble
 from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.checkpoint.gguf import blocks
-from sharkrun.export.checkpoint.vocabulary import WORDS
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.config import Config
 from sharkrun.export.models import describe
@@ -42,7 +35,7 @@ from tests.export.checkpoint.gguf_files import (
     text_keys,
     write_gguf,
 )
-from tests.support import ROOT, SMOL, exported, reference_logprobs, sharkrun
+from tests.support import reference_logprobs
 
 HEAD = "output.weight"
 UP = "blk.0.ffn_up.weight"
@@ -143,13 +136,18 @@ def random_blocks(kind, outputs, inputs):
     shape = (outputs, inputs // block_size, block_bytes)
     data = np.random.default_rng(outputs).integers(0, 256, shape, np.uint8)
     high_bytes = {Type.Q2_K: [-3, -1], Type.Q3_K: [-1], Type.Q6_K: [-1], Type.IQ4_NL: [1]}
+    if kind == Type.MXFP4:
+        data[..., 0] = 112 + data[..., 0] % 16
+        return data.reshape(outputs, -1)
     for at in high_bytes.get(kind, [1, 3]):
         data[..., at] &= 0x87
     return data.reshape(outputs, -1)
 
 
 @pytest.mark.parametrize("order", ["cpu", "gpu"])
-@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS])
+@pytest.mark.parametrize(
+    "kind", [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4]
+)
 def test_packing_keeps_the_values_and_nearly_the_size(kind, order):
     data = random_blocks(kind, 2112, 512)  # Decoded in two chunks.
     matrix = Matrix(2112, 512, blocks.own_format(kind), order=order)
@@ -329,6 +327,11 @@ def test_prompting_and_sampling_come_from_the_file(path):
         ("deepseek-coder", "WE|'|LL| aB| |1|2|3|4|+|\n|\n|x|鮫한|.| éª|  "),
         ("deepseek-v3", "WE|'LL| aB| |123|4|+\n\n|x|鮫|한|.| éª|  "),
         ("tekken", "WE|'LL| a|B| |1|2|3|4|+\n\n|x"),
+        ("pixtral", "WE|'LL| a|B| |1|2|3|4|+\n\n|x"),
+        ("gpt-4o", "WE'LL| a|B| |123|4|+\n\n/|x"),
+        ("qwen35", "WE|'LL| aB| |1|2|3|4|+\n\n|xe\u0301s"),
+        ("glm4", "WE|'LL| aB| |123|4|+\n\n|xe|\u0301s"),
+        ("lfm2", "WE|'LL| aB| |123|4|+\n\n|x"),
     ],
 )
 def test_each_pre_tokenizer_cuts_its_own_way(path, name, words):
@@ -337,7 +340,7 @@ def test_each_pre_tokenizer_cuts_its_own_way(path, name, words):
     spans = [span for _, span in inner.pre_tokenizer.pre_tokenize_str(text)]
     assert "|".join(text[start:end] for start, end in spans) == words
     assert inner.decode(inner.encode(AWKWARD, add_special_tokens=False).ids, False) == AWKWARD
-    assert (inner.encode("a").ids[0] == 0) == (name in ("llama-bpe", "tekken"))
+    assert (inner.encode("a").ids[0] == 0) == (name in ("llama-bpe", "tekken", "pixtral", "lfm2"))
 
 
 def sentencepiece_keys():
@@ -361,10 +364,39 @@ def test_sentencepiece_joins_by_score(path):
     assert tokenizer(path).encode("ab").tokens == ["<s>", "ab"]
 
 
+def test_gemma_4_joins_by_its_merges_and_adds_no_space(path):
+    keys = sentencepiece_keys() | {"tokenizer.ggml.model": "gemma4"}
+    keys |= {"tokenizer.ggml.merges": ["a b", "▁ a", "b c"], "tokenizer.ggml.bos_token_id": 1}
+    inner = tokenizer(write_gguf(path, keys=keys))
+    encoding = inner.encode("abc acé")
+    assert encoding.tokens == ["<s>", "ab", "c", "▁a", "c", "<0xC3>", "<0xA9>"]
+    assert inner.decode(encoding.ids) == "abc acé"
+
+
+@pytest.mark.parametrize(("name", "spaces"), [("Phi 2", ["▁▁"]), ("Phi-3.5-mini", ["▁"])])
+def test_phi_3s_special_tokens_swallow_the_spaces_after_them(path, name, spaces):
+    inner = tokenizer(write_gguf(path, keys=sentencepiece_keys() | {"general.name": name}))
+    assert [*map(inner.id_to_token, inner.encode("</s> c").ids)] == ["<s>", "</s>", *spaces, "c"]
+
+
+@pytest.mark.parametrize(
+    ("special", "ending"),
+    [
+        (["<|end|>", "<|user|>"], ["<|end|>"]),
+        (["<|end|>", "<|return|>", "<|call|>"], ["<|return|>", "<|call|>"]),
+        (["<|turn>", "<turn|>", "<|tool_response>"], ["<turn|>", "<|tool_response>"]),
+    ],
+)
+def test_answers_end_at_the_usual_spellings(path, special, ending):
+    tokens = [*text_keys()["tokenizer.ggml.tokens"][:-2], *special]
+    write_gguf(path, keys={"tokenizer.ggml.tokens": tokens, "tokenizer.ggml.token_type": None})
+    assert opened(path).stop_tokens() == {0, *map(tokens.index, ending)}
+
+
 @pytest.mark.parametrize(
     ("key", "value", "message"),
     [
-        ("general.architecture", "gemma3", "not 'gemma3'"),
+        ("general.architecture", "rwkv7", "not 'rwkv7'"),
         ("general.type", "adapter", "LoRA"),
         ("split.count", 3, "NAME-00001-of-00003.gguf"),
         ("llama.block_count", None, "lacks llama.block_count"),
@@ -430,48 +462,3 @@ def test_no_damage_to_the_header_raises_anything_else(path):
         except SharkrunError:
             num_refused += 1
     assert num_refused > 200
-
-
-def tool(name, *arguments):
-    found = shutil.which(name) or pytest.skip(f"needs llama.cpp's {name}")
-    interpreter = [sys.executable] if name.endswith(".py") else []
-    command = [*interpreter, found, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, check=True).stdout
-
-
-def tokenises_as_llama_cpp(path, source=AWKWARD):
-    rng = random.Random(0)
-    file = path.with_suffix(".txt")
-    starts = rng.choices(range(len(source)), k=3000)
-    text = "".join(source[at : at + rng.randrange(12)] for at in starts) + "abc" + source
-    file.write_bytes(text.encode())
-    want = tool("llama-tokenize", "-m", path, "-f", file, "--ids", "--no-escape", "--log-disable")
-    return tokenizer(path).encode(text).ids == json.loads(want)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", [*WORDS, "sentencepiece"])
-def test_tokens_are_those_of_llama_cpp(path, name):
-    keys = {"tokenizer.ggml.pre": name} if name in WORDS else sentencepiece_keys()
-    # On these characters, llama.cpp's build 9222 departs from the model's own tokenizer.
-    marks = [char for char in AWKWARD if unicodedata.category(char)[0] == "M"]
-    left_out = {"tekken": marks, "deepseek-llm": "\u3000", "deepseek-v3": "~"}.get(name, "")
-    source = "".join(char for char in AWKWARD if char not in left_out)
-    assert tokenises_as_llama_cpp(write_gguf(path, keys=keys), source)
-
-
-@pytest.mark.slow
-def test_a_real_model_from_llama_cpps_quantiser(path):
-    def perplexity(vmfb):
-        done = sharkrun("perplexity", ROOT / "docs/cli.md", "--vmfb", vmfb, "--json", check=True)
-        return json.loads(done.stdout)["perplexity"]
-
-    tool("convert_hf_to_gguf.py", "--help")
-    folder = download(SMOL)
-    tool("convert_hf_to_gguf.py", folder, "--outtype=bf16", f"--outfile={path}")
-    original = perplexity(exported(SMOL))
-    for kind, tolerance in (("Q8_0", 0.005), ("Q4_K_M", 0.1), ("Q4_0", 0.4)):
-        quantised = path.with_name(f"{kind}.gguf")
-        tool("llama-quantize", path, quantised, kind)
-        assert tokenises_as_llama_cpp(quantised)
-        assert perplexity(exported(str(quantised))) == pytest.approx(original, rel=tolerance)

@@ -13,7 +13,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from sharkrun.export.weights import floats, tables, uniform
+from sharkrun.export.weights import floats, scaled, tables, uniform
 from sharkrun.export.weights.base import WeightFormat
 from sharkrun.export.weights.quantise import Quantised, QuantisedFormat
 
@@ -82,6 +82,10 @@ def _iq4_xs(data: Tensor) -> _Blocks:
     return _Blocks(_spread(fields, 4, 16), _halves(scale), multipliers)
 
 
+def _mxfp4(data: Tensor) -> _Blocks:
+    return _Blocks(_spread(data[:, 1:], 4, 16), scaled.MXFP4.scales(data[:, :1]))
+
+
 _KEPT: dict[Type, tuple[QuantisedFormat, Callable[[Tensor], _Blocks]]] = {
     Type.Q8_0: (uniform.Q8(), _eight_bits),
     Type.Q4_0: (uniform.Q4(), _four_bits),
@@ -93,6 +97,7 @@ _KEPT: dict[Type, tuple[QuantisedFormat, Callable[[Tensor], _Blocks]]] = {
     Type.Q6_K: (uniform.Q6K(), _q6_k),
     Type.IQ4_NL: (tables.IQ4NL(), _four_bits),
     Type.IQ4_XS: (tables.IQ4XS(), _iq4_xs),
+    Type.MXFP4: (scaled.MXFP4(), _mxfp4),
 }
 
 

@@ -39,6 +39,7 @@ _MAX_HEADER_BYTES = 256 << 20
 class Stored:
     """A tensor's entry in the file's table."""
 
+    name: str
     shape: tuple[int, ...]  # Outermost first, as in torch.
     type: GGMLQuantizationType
     path: Path  # The file, or the part of a split model, that holds it.
@@ -48,6 +49,28 @@ class Stored:
     def num_bytes(self) -> int:
         block_size, block_bytes = GGML_QUANT_SIZES[self.type]
         return math.prod(self.shape) // block_size * block_bytes
+
+    def rows(self, start: int, stop: int) -> "Stored":
+        """Gives a range of its first axis."""
+        if len(self.shape) == 1 and GGML_QUANT_SIZES[self.type][0] > 1:
+            raise self.misfit()
+        before = replace(self, shape=(start, *self.shape[1:]))
+        shape = (stop - start, *self.shape[1:])
+        return replace(self, shape=shape, offset=self.offset + before.num_bytes)
+
+    def unstack(self, count: int) -> list["Stored"]:
+        """Gives the vectors or matrices of a stack that should have `count` of them."""
+        if len(self.shape) < 2 or self.shape[0] != count:
+            raise self.misfit()
+        size = self.num_bytes // count
+        offsets = range(self.offset, self.offset + self.num_bytes, size)
+        return [replace(self, shape=self.shape[1:], offset=offset) for offset in offsets]
+
+    def misfit(self) -> SharkrunError:
+        return SharkrunError(
+            f"{self.name[:100]!r} has shape {self.shape}, which does not fit the file's metadata: "
+            "convert the model again"
+        )
 
 
 def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
@@ -139,7 +162,7 @@ class _Reader:
             )
         if not shape or 0 in shape or shape[-1] % GGML_QUANT_SIZES[type_id][0]:
             raise _damaged(f"{name[:100]!r} has the shape {shape}")
-        return name, Stored(shape, GGMLQuantizationType(type_id), path, offset)
+        return name, Stored(name, shape, GGMLQuantizationType(type_id), path, offset)
 
 
 def _damaged(symptom: str) -> SharkrunError:

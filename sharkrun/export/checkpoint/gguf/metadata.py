@@ -1,6 +1,6 @@
 """Checked access to a GGUF file's metadata."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -62,9 +62,28 @@ class Metadata:
         require(is_valid, self._prefix + key, values, f"an array of {length}{types[0].__name__}")
         return values
 
-    def refuse_unread(self) -> None:
-        """Refuses a key that nothing read, unless it is 0: GGUF's way to turn a feature off."""
-        if used := [key for key in self._unread if self._values[key] != 0]:
+    def per_layer(self, key: str, num_blocks: int, default: int | None = None) -> list[int]:
+        """Reads an integer or a flag for each layer. One value stands for them all."""
+        given = self.get(key, default)
+        values = given if isinstance(given, list) else [given] * num_blocks
+        is_valid = all(type(each) in (int, bool) and 0 <= each <= _LIMIT for each in values)
+        wanted = f"an integer, or an array of {num_blocks}"
+        require(is_valid and len(values) == num_blocks, self._prefix + key, given, wanted)
+        return [int(each) for each in values]
+
+    def same_in(self, key: str, values: Iterable[int], default: int) -> int:
+        """Gives the value that some layers have for a key, or refuses if they differ."""
+        distinct = sorted(set(values)) or [default]
+        wanted = "the same in all layers of a kind"
+        require(len(distinct) == 1, self._prefix + key, distinct, wanted)
+        return distinct[0]
+
+    def refuse_unread(self, neutral: Mapping[str, tuple[Any, ...]]) -> None:
+        """Refuses a key that nothing read, unless it has a value that changes nothing.
+
+        `neutral` lists those values for some keys. For the rest it is 0, which turns a feature off.
+        """
+        if used := [key for key in self._unread if self._values[key] not in neutral.get(key, (0,))]:
             raise SharkrunError(
                 f"it sets {self._prefix + min(used)[:100]!r}, which may change the "
                 "numbers and which sharkrun does not implement: use another model"

@@ -1,6 +1,7 @@
 """A GGUF file as a checkpoint."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Set
 from functools import cached_property
@@ -12,19 +13,21 @@ from gguf import GGMLQuantizationType as Type
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.checkpoint.defaults import check_sampling, one_template
-from sharkrun.export.checkpoint.gguf import blocks, settings
+from sharkrun.export.checkpoint.gguf import blocks, views
+from sharkrun.export.checkpoint.gguf.architectures import ARCHITECTURES
 from sharkrun.export.checkpoint.gguf.container import Stored
 from sharkrun.export.checkpoint.gguf.metadata import Metadata
-from sharkrun.export.checkpoint.gguf.names import EMBEDDING, HEAD, rename
 from sharkrun.export.checkpoint.gguf.split import read_model
 from sharkrun.export.checkpoint.gguf.text import Text
-from sharkrun.export.checkpoint.precision import is_large_matrix, lossless_kind, require_finite
+from sharkrun.export.checkpoint.gguf.translation import Translation
+from sharkrun.export.checkpoint.gguf.views import View
+from sharkrun.export.checkpoint.precision import is_large_matrix, lossless_kind
 from sharkrun.export.weights.formats import WeightFormat
 from sharkrun.export.weights.quantise import Quantised
-from sharkrun.system.files import open_binary
 
 _SAMPLING_KEYS = {"temp": "temperature", "top_p": "top_p", "min_p": "min_p"}
-_MAX_FREQUENCIES = 1024
+_ALWAYS_FLOATS = re.compile("ffn_gate_inp|position_embd")  # llama.cpp never narrows these.
+_TABLES = re.compile(r"(output|token_embd|per_layer_token_embd)\.weight")
 _NOTED_GROWTH = 0.05
 _UNSUPPORTED_SAMPLERS = ("mirostat", "xtc_probability")
 
@@ -36,12 +39,12 @@ class Gguf:
         self._path = path
         try:
             self._values, tensors = read_model(path)
-            self._architecture = settings.architecture(self._values)
+            architecture = _architecture(self._values)
             _check_types(tensors)
-            keys = Metadata(self._values, f"{self._architecture}.")
-            rope_factors = self._rope_factors(tensors.pop("rope_freqs.weight", None))
-            self.config = settings.config(keys, self._architecture, tensors, rope_factors)
-            self._tensors = rename(tensors, self.config)
+            file = Translation(Metadata(self._values, f"{architecture}."), tensors)
+            self.config = ARCHITECTURES[architecture](file)
+            self._tensors = file.finish(self.config)
+            self._notes = file.notes
             check_config(self.config)
             self._text = Text(self._values)
         except SharkrunError as error:
@@ -53,26 +56,25 @@ class Gguf:
 
     def native_kind(self) -> str:
         """Names the format that most of the weights keep, the head's and the embedding's aside."""
-        types = self._matrix_types()
         if self._is_all_floats:
-            return lossless_kind(blocks.exact_format(each).name for each in types.values())
+            return lossless_kind(view.exact_format.name for view in self._matrices.values())
         counts: Counter[str] = Counter()
-        for name, ggml_type in types.items():
-            size = math.prod(self._tensors[name].shape)
-            counts[blocks.own_format(ggml_type).name] += 1 if name in (HEAD, EMBEDDING) else size
+        for view in self._matrices.values():
+            is_table = _TABLES.fullmatch(view.source.name)
+            counts[view.own_format.name] += 1 if is_table else math.prod(view.shape)
         return counts.most_common(1)[0][0]
 
     def own_format(self, name: str) -> WeightFormat | None:
         if self._is_all_floats or name not in self._tensors:
             return None
-        return blocks.own_format(self._tensors[name].type)
+        return self._tensors[name].own_format
 
     def format_notes(self, stored_as: Mapping[str, WeightFormat], cut: Set[str]) -> list[str]:
         conversions: Counter[tuple[Type, WeightFormat, bool]] = Counter()
-        for name, ggml_type in self._matrix_types().items():
+        for name, view in self._matrices.items():
             if name in stored_as:
-                is_exact = name not in cut and stored_as[name].holds(blocks.exact_format(ggml_type))
-                conversions[ggml_type, stored_as[name], is_exact] += 1
+                is_exact = name not in cut and stored_as[name].holds(view.exact_format)
+                conversions[view.source.type, stored_as[name], is_exact] += 1
         notes = []
         for (ggml_type, format, is_exact), count in conversions.most_common():
             how = "kept exactly in" if is_exact else "rounded again to"
@@ -84,16 +86,11 @@ class Gguf:
 
     def notes(self) -> list[str]:
         """Says which of the file's settings are lost."""
-        notes = []
+        notes = [*self._notes]
         values = self._values
         if values.get("tokenizer.ggml.model") == "gpt2" and "tokenizer.ggml.pre" not in values:
             notes.append(
                 "The file names no pre-tokenizer, so its tokens may be wrong: convert it again"
-            )
-        if "attn_factor" in (self.config["rope_scaling"] or {}):
-            notes.append(
-                "yarn_attn_factor is read as config.json's attn_factor. If the model's config.json "
-                "has attention_factor instead, export its folder: the file does not say which"
             )
         keys = [f"general.sampling.{name}" for name in _UNSUPPORTED_SAMPLERS]
         return notes + [
@@ -107,18 +104,7 @@ class Gguf:
             raise SharkrunError(f"{name} has shape {stored}, but the metadata implies {shape}")
 
     def tensor(self, name: str) -> torch.Tensor | Quantised:
-        stored = self._tensors[name]
-        is_permuted = self._architecture == "llama" and (".q_proj." in name or ".k_proj." in name)
-        if len(stored.shape) == 1:
-            vector = self._vector(name, stored)
-            return self._unpermute(vector) if is_permuted else vector
-        rows = self._rows(stored)
-        values = blocks.decode(self._unpermute(rows) if is_permuted else rows, stored.type)
-        if isinstance(values, Quantised):
-            # GPUs dequantise to f16, which has to hold the largest weight.
-            require_finite(name, values.largest_possible().half())
-            return values
-        return require_finite(name, values)
+        return views.finite(name, self._tensors[name])
 
     def tokenizer(self) -> str | None:
         return self._text.definition
@@ -150,45 +136,26 @@ class Gguf:
         return defaults
 
     @cached_property
-    def _is_all_floats(self) -> bool:
-        return all(each in blocks.FLOAT_DTYPES for each in self._matrix_types().values())
-
-    def _matrix_types(self) -> dict[str, Type]:
+    def _matrices(self) -> dict[str, View]:
         return {
-            name: stored.type
-            for name, stored in self._tensors.items()
-            if is_large_matrix(name, stored.shape)
+            name: view
+            for name, view in self._tensors.items()
+            if is_large_matrix(name, view.shape) and not _ALWAYS_FLOATS.search(view.source.name)
         }
 
-    def _unpermute(self, rows: torch.Tensor) -> torch.Tensor:
-        """Undoes the converter's permutation of the rows of q and k.
+    @cached_property
+    def _is_all_floats(self) -> bool:
+        return all(view.source.type in blocks.FLOAT_DTYPES for view in self._matrices.values())
 
-        llama.cpp's RoPE pairs neighbours within a head, and Hugging Face's pairs its two halves.
-        """
-        pairs = rows.unflatten(0, (-1, self.config["head_dim"] // 2, 2))
-        return pairs.transpose(1, 2).flatten(0, 2)
 
-    def _rope_factors(self, stored: Stored | None) -> list[float] | None:
-        """Reads what each rotary frequency is divided by, if the file has that."""
-        if stored is None:
-            return None
-        if len(stored.shape) != 1 or stored.shape[0] > _MAX_FREQUENCIES:
-            raise SharkrunError(f"rope_freqs.weight has shape {stored.shape}: convert it again")
-        return self._vector("rope_freqs.weight", stored).tolist()
-
-    def _vector(self, name: str, stored: Stored) -> torch.Tensor:
-        return require_finite(name, blocks.decode(self._rows(stored), stored.type).float()[0])
-
-    def _rows(self, stored: Stored) -> torch.Tensor:
-        """Reads a tensor as u8 [rows, bytes]. With no mapping, only one is in memory at a time."""
-        data = torch.empty(stored.num_bytes, dtype=torch.uint8)
-        with open_binary(stored.path) as stream:
-            stream.seek(stored.offset)
-            if stream.readinto(data.numpy().data) != stored.num_bytes:
-                raise SharkrunError(
-                    f"{stored.path} changed while it was being read: export it again"
-                )
-        return data.view(math.prod(stored.shape[:-1]), -1)
+def _architecture(values: Mapping[str, Any]) -> str:
+    """Gives llama.cpp's name for the family. Refuses all but a model of a known one."""
+    if values.get("general.type") == "adapter" or "adapter.type" in values:
+        raise SharkrunError("it is a LoRA adapter: export its model, and give --lora a PEFT folder")
+    Metadata(values, "prism.hadamard.").refuse_unread({})  # Weights that were rotated.
+    general = Metadata(values, "general.")
+    general.get("architecture")  # Refuses a file without one, where `one_of` would default.
+    return general.one_of("architecture", *ARCHITECTURES)
 
 
 def _check_types(tensors: dict[str, Stored]) -> None:

@@ -1,73 +1,122 @@
-"""Maps llama.cpp's tensor names to Hugging Face's."""
+"""Gives a GGUF file's tensors Hugging Face's names.
 
-import re
+A table of names maps llama.cpp's modules to Hugging Face's, as "attn_q" to "self_attn.q_proj", and
+then covers the weight and the bias. It may also name a tensor in full. Absent tensors are skipped:
+export asks for those that the model needs.
+"""
+
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from typing import Any
 
 from sharkrun.errors import SharkrunError
+from sharkrun.export.checkpoint.gguf import views
 from sharkrun.export.checkpoint.gguf.container import Stored
+from sharkrun.export.checkpoint.gguf.views import Undo, View
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-_OUTSIDE_LAYERS = {
-    "token_embd.weight": EMBEDDING,
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": HEAD,
-}
-_QKV = {f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"}
-_ATTENTION = _QKV | {"attn_output": "self_attn.o_proj"}
-_MLP = {f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")}
-_NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
-_HEAD_NORMS = {f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"}
-_MIXTRAL = {"ffn_gate_inp": "block_sparse_moe.gate"} | {
-    f"ffn_{each}_exps": f"block_sparse_moe.experts.{{}}.{name}"
-    for each, name in (("gate", "w1"), ("up", "w3"), ("down", "w2"))
-}
-_QWEN_EXPERTS = {"ffn_gate_inp": "mlp.gate"} | {
-    f"ffn_{each}_exps": f"mlp.experts.{{}}.{each}_proj" for each in ("gate", "up", "down")
-}
-# What a layer has besides attention and two norms, and which of its parts may have biases.
-_LAYERS: dict[str, tuple[dict[str, str], dict[str, str]]] = {
-    "llama": (_MLP, _ATTENTION | _MLP),
-    "mistral": (_MLP, {}),
-    "mixtral": (_MIXTRAL, {}),
-    "qwen2": (_MLP, _QKV),
-    "qwen3": (_MLP | _HEAD_NORMS, _ATTENTION),
-    "qwen3_moe": (_QWEN_EXPERTS | _HEAD_NORMS, _ATTENTION),
-}
+EMBEDDING = {"token_embd.weight": "model.embed_tokens.weight"}
+FINAL_NORM = {"output_norm.weight": "model.norm.weight"}
+HEAD = {"output.weight": "lm_head.weight"}
+QUERY_KEY = {"attn_q": "self_attn.q_proj", "attn_k": "self_attn.k_proj"}
+ATTENTION = QUERY_KEY | {"attn_v": "self_attn.v_proj", "attn_output": "self_attn.o_proj"}
+HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+NORMS = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"}
+_PROJECTIONS = ("gate_proj", "up_proj", "down_proj")
+_MAX_FACTORS = 1024
 
 
-def rename(tensors: Mapping[str, Stored], config: Mapping[str, Any]) -> dict[str, Stored]:
-    """Renames every tensor. An unknown one is refused, since llama.cpp might have used it."""
-    weights, biases = _LAYERS[config["model_type"]]
-    modules = _ATTENTION | _NORMS | weights
-    in_layer = {f"{old}.weight": f"{new}.weight" for old, new in modules.items()}
-    in_layer |= {f"{old}.bias": f"{new}.bias" for old, new in biases.items()}
-    renamed = {}
-    for name, stored in tensors.items():
-        match = re.fullmatch(r"blk\.([0-9]{1,4})\.(.+)", name)
-        if name in _OUTSIDE_LAYERS:
-            renamed[_OUTSIDE_LAYERS[name]] = stored
-        elif match and match[2] in in_layer and int(match[1]) < config["num_hidden_layers"]:
-            new = f"model.layers.{match[1]}.{in_layer[match[2]]}"
-            if "{}" in new:  # It stands for an expert's number.
-                renamed.update(_experts(new, stored, config))
-            else:
-                renamed[new] = stored
-        else:
-            raise SharkrunError(
-                f"it has the tensor {name[:100]!r}, which is no part of sharkrun's "
-                f"{config['model_type']}: convert the model again, or use another"
-            )
-    return renamed
+def mlp(prefix: str = "mlp", suffix: str = "") -> dict[str, str]:
+    """The table for a gated MLP. llama.cpp gives a shared expert's names the suffix "_shexp"."""
+    return {f"ffn_{each}{suffix}": f"{prefix}.{each}_proj" for each in ("gate", "up", "down")}
 
 
-def _experts(name: str, stack: Stored, config: Mapping[str, Any]) -> Iterator[tuple[str, Stored]]:
-    """Splits a stack of experts' matrices into one tensor for each expert."""
-    count = config.get("num_experts") or config["num_local_experts"]
-    if stack.shape[:-2] != (count,):
-        raise SharkrunError(f"{name.format('*')} has shape {stack.shape}, for {count} experts")
-    one = replace(stack, shape=stack.shape[1:])
-    for expert in range(count):
-        yield name.format(expert), replace(one, offset=stack.offset + expert * one.num_bytes)
+class Scope:
+    """The tensors of one layer, or those outside the layers.
+
+    Each method takes tensors out of `stored`, so what is left there at the end is unknown.
+    """
+
+    def __init__(
+        self, stored: dict[str, Stored], renamed: dict[str, View], old: str = "", new: str = ""
+    ) -> None:
+        self._stored = stored
+        self._renamed = renamed
+        self._old_prefix = old
+        self._new_prefix = new
+
+    def __contains__(self, name: str) -> bool:
+        return self._old_prefix + name in self._stored
+
+    def rename(self, names: Mapping[str, str], *undo: Undo) -> None:
+        """Renames tensors, and applies the steps of `undo` to each."""
+        for old, new in names.items():
+            for ending, stored in self._take(old):
+                view = views.whole(stored)
+                for step in undo:
+                    view = step(view)
+                self.add(new + ending, view)
+
+    def unstack(self, names: Mapping[str, str], count: int) -> None:
+        """Renames stacks of experts or of heads. "{}" in a new name stands for the index."""
+        for old, new in names.items():
+            for ending, stack in self._take(old):
+                for index, stored in enumerate(stack.unstack(count)):
+                    self.add(new.format(index) + ending, views.whole(stored))
+
+    def experts(self, prefix: str, count: int, names: tuple[str, str, str] = _PROJECTIONS) -> None:
+        """Renames the experts' gate, up and down matrices. The first two may be fused."""
+        gate, up, down = (f"{prefix}.{{}}.{name}" for name in names)
+        for ending, stack in self._take("ffn_gate_up_exps"):
+            for index, both in enumerate(stack.unstack(count)):
+                size = both.shape[0]
+                if size % 2:
+                    raise stack.misfit()
+                self.add(gate.format(index) + ending, views.whole(both.rows(0, size // 2)))
+                self.add(up.format(index) + ending, views.whole(both.rows(size // 2, size)))
+        self.unstack({"ffn_gate_exps": gate, "ffn_up_exps": up, "ffn_down_exps": down}, count)
+
+    def split(self, fused: str, sizes: Mapping[str, int]) -> None:
+        """Replaces a fused module with llama.cpp's separate ones, which have so many rows each."""
+        for ending, stored in self._take(fused):
+            if stored.shape[0] != sum(sizes.values()) or 0 in sizes.values():
+                raise stored.misfit()
+            start = 0
+            for name, size in sizes.items():
+                if name + ending in self:
+                    raise _twice(self._old_prefix + name + ending)
+                self._stored[self._old_prefix + name + ending] = stored.rows(start, start + size)
+                start += size
+
+    def join(self, parts: list[str], new: str) -> None:
+        """Joins modules' matrices by rows into one, if the file has them all."""
+        if all(f"{part}.weight" in self for part in parts):
+            self.add(f"{new}.weight", views.joined([self.take(f"{part}.weight") for part in parts]))
+
+    def drop(self, *modules: str) -> None:
+        """Forgets tensors that llama.cpp does not use either."""
+        for module in modules:
+            for _ in self._take(module):
+                pass
+
+    def take(self, name: str) -> View:
+        return views.whole(self._stored.pop(self._old_prefix + name))
+
+    def take_factors(self, name: str) -> list[float] | None:
+        """Reads what each rotary frequency is divided by, if the file has this tensor."""
+        if name not in self:
+            return None
+        view = self.take(name)
+        if len(view.shape) != 1 or view.shape[0] > _MAX_FACTORS:
+            raise view.source.misfit()
+        return views.finite(name, view).float().tolist()
+
+    def add(self, name: str, view: View) -> None:
+        if self._renamed.setdefault(self._new_prefix + name, view) is not view:
+            raise _twice(self._new_prefix + name)
+
+    def _take(self, module: str) -> Iterator[tuple[str, Stored]]:
+        for ending in ("", ".weight", ".bias"):
+            if module + ending in self:
+                yield ending, self._stored.pop(self._old_prefix + module + ending)
+
+
+def _twice(name: str) -> SharkrunError:
+    return SharkrunError(f"it has {name} both fused and by itself: convert the model again")

@@ -1,5 +1,6 @@
 """The tokenizer that a GGUF file describes, with llama.cpp's defaults for what it leaves out."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +12,7 @@ from sharkrun.export.checkpoint.vocabulary import (
     Vocabulary,
     byte_level,
     sentencepiece,
+    sentencepiece_with_merges,
 )
 
 # GGUF's name for each special token, and the one that chat templates use, if any.
@@ -18,8 +20,10 @@ _ROLES = {"bos": "bos", "eos": "eos", "unknown": "unk", "padding": "pad", "eot":
 # Files name one EOS where a model has several, so llama.cpp also knows these by their spelling.
 _STOP_SPELLINGS = {
     *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>", "<|end|>"),
-    *("<end_of_turn>", "<\uff5cend▁of▁sentence\uff5c>"),
+    *("<end_of_turn>", "<\uff5cend▁of▁sentence\uff5c>", "<|return|>", "<|call|>"),
+    *("<eos>", "<turn|>", "<|tool_response>"),
 }
+_NEVER_STRIP = ("<unk>", "<s>", "<|endoftext|>")
 
 
 class Text:
@@ -27,8 +31,10 @@ class Text:
 
     def __init__(self, values: Mapping[str, Any]) -> None:
         self._keys = keys = Metadata(values, "tokenizer.ggml.")
-        self._model = keys.one_of("model", "no_vocab", "gpt2", "llama", "none")
-        given = keys.array("tokens", (str,)) if self._model in ("gpt2", "llama") else []
+        self._model = keys.one_of("model", "no_vocab", "gpt2", "llama", "gemma4", "none")
+        given = [] if self._model in ("no_vocab", "none") else keys.array("tokens", (str,))
+        # Phi-3's special tokens swallow the spaces after them. Only its name tells llama.cpp so.
+        self._strips = re.search("phi-?3", str(values.get("general.name")).lower()) is not None
         self._tokens = [token or f"[EMPTY_{number}]" for number, token in enumerate(given)]
         default_ids = {"unknown": 0, "bos": 1, "eos": 2} if self._model == "llama" else {}
         ids = {role: keys.get(f"{role}_token_id", default_ids.get(role, -1)) for role in _ROLES}
@@ -47,6 +53,9 @@ class Text:
     def stop_tokens(self) -> set[int]:
         named = {self._ids[role] for role in ("eos", "eot", "eom") if role in self._ids}
         spelt = {number for number, token in enumerate(self._tokens) if token in _STOP_SPELLINGS}
+        if {"<|return|>", "<|call|>"}.issubset(self._tokens[number] for number in spelt):
+            # In gpt-oss's format, <|end|> closes a message, and the answer may have more.
+            spelt = {number for number in spelt if self._tokens[number] != "<|end|>"}
         return named | spelt
 
     def _define(self) -> str:
@@ -57,10 +66,13 @@ class Text:
             scores = keys.array("scores", (float, int), [0.0] * len(self._tokens))
             prefix = "always" if keys.one_of("add_space_prefix", True, False) else "never"
             return sentencepiece(self._vocabulary(bos_by_default=True), scores, prefix)
+        if self._model == "gemma4":
+            keys.one_of("add_space_prefix", False)
+            vocabulary = self._vocabulary(bos_by_default=True)
+            return sentencepiece_with_merges(vocabulary, keys.array("merges", (str,)))
         keys.one_of("metaspace.prepend_scheme", "never")
         words = WORDS[keys.one_of("pre", *WORDS)]
-        # The tokenizers that try whole words first are also those that start with BOS.
-        vocabulary = self._vocabulary(bos_by_default=words.is_whole_first)
+        vocabulary = self._vocabulary(bos_by_default=words.starts_with_bos)
         return byte_level(vocabulary, keys.array("merges", (str,)), words)
 
     def _vocabulary(self, bos_by_default: bool) -> Vocabulary:
@@ -77,4 +89,5 @@ class Text:
             types,
             self._ids.get("bos") if add_bos else None,
             self._ids.get("eos") if add_eos else None,
+            lambda token: self._strips and token not in _NEVER_STRIP,
         )

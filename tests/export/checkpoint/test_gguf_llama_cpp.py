@@ -1,0 +1,157 @@
+"""GGUF files against llama.cpp itself. They need the build that the benchmarks make:
+
+python -m scripts.benchmarks families --prepare
+"""
+
+import json
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import platformdirs
+import pytest
+import tokenizers
+import torch
+
+from scripts.benchmarks.models import CACHE, checkpoint
+from scripts.benchmarks.peers import llama
+from scripts.benchmarks.peers.build import LLAMA, call
+from sharkrun.export.checkpoint import open_checkpoint
+from sharkrun.export.checkpoint.gguf import views
+from sharkrun.export.checkpoint.gguf.container import read_header
+from sharkrun.export.checkpoint.gguf.text import Text
+from sharkrun.export.checkpoint.vocabulary import WORDS
+from tests.export.checkpoint.gguf_families import CASES, SIZES, fused, saved, tensors_of, write_case
+from tests.export.checkpoint.gguf_files import AWKWARD, write_gguf
+from tests.export.checkpoint.test_gguf import sentencepiece_keys, tokenizer
+from tests.export.comparisons import assert_matches, uncompiled
+from tests.support import ROOT, SMOL, exported, sharkrun
+
+# In the user's own cache folder, and not in the empty one that tests get.
+PACKAGE = platformdirs.user_cache_path("sharkrun") / LLAMA.relative_to(CACHE.parent)
+SOURCE = PACKAGE / "vendor/llama.cpp"
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not SOURCE.exists(), reason="needs the benchmarks' build of llama.cpp"),
+]
+
+
+@pytest.fixture(autouse=True)
+def built_library(monkeypatch):
+    monkeypatch.setattr(llama, "LLAMA", PACKAGE)
+    monkeypatch.setattr(llama, "LLAMA_BUILD", SOURCE / "build")
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """The folder with each case's files, as the converter writes them."""
+    root = tmp_path_factory.mktemp("converted")
+    commands = []
+    for case in CASES:
+        folder = as_published(case, root / case)
+        no_drafter = ["--no-mtp"] if case.startswith("qwen") else []
+        experts = ["--fuse-gate-up-exps"] if case.startswith(("qwen", "gemma")) else []
+        for variant, flags in (("plain", []), ("fused", ["--fuse-qkv", *experts])):
+            output = f"--outfile={root}/{case}-{variant}.gguf"
+            commands.append([str(folder), "--outtype=f32", output, *flags, *no_drafter])
+    script = Path(__file__).with_name("llama_cpp_converter.py")
+    call(sys.executable, script, SOURCE, json.dumps(commands))
+    return root
+
+
+def as_published(case, folder):
+    """Copies a model, and gives its layer types the older names that the converter expects."""
+    shutil.copytree(saved(case)[0], folder)
+    config = json.loads((folder / "config.json").read_text())
+    if layer_types := CASES[case].settings.get("layer_types"):
+        (folder / "config.json").write_text(json.dumps(config | {"layer_types": layer_types}))
+    if case.startswith("gemma"):  # The converter counts its tokens.
+        vocabulary = {"model": {"vocab": [0] * SIZES["vocab_size"]}, "added_tokens": []}
+        (folder / "tokenizer.json").write_text(json.dumps(vocabulary))
+    return folder
+
+
+@pytest.mark.parametrize("variant", ["plain", "fused"])
+@pytest.mark.parametrize("case", CASES)
+def test_a_converted_model_gives_the_logits_of_transformers(converted, case, variant):
+    assert_matches(uncompiled(converted / f"{case}-{variant}.gguf"), saved(case)[1])
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_stand_in_writes_what_the_converter_does(converted, case, tmp_path):
+    real = converted / f"{case}-plain.gguf"
+    _, stored = read_header(real)
+    ours = tensors_of(case)
+    if case == "qwen35":  # The converter always fuses its DeltaNet's inputs.
+        ours = fused(ours, ["attn_qkv_gate", "ssm_beta_alpha"])
+    assert stored.keys() == ours.keys()
+    for name, values in ours.items():
+        torch.testing.assert_close(views.whole(stored[name]).read(), torch.tensor(values), msg=name)
+    paths = (real, write_case(tmp_path / "ours.gguf", case))
+    configs = [open_checkpoint(str(path), None, id).config for path in paths]
+    assert configs[0] == configs[1]
+
+
+@pytest.mark.parametrize("case", ["qwen35", "qwen35moe", "qwen3next", "gpt-oss"])
+def test_llama_cpp_gives_the_same_logits(converted, case):
+    path = converted / f"{case}-plain.gguf"
+    known = uncompiled(path).known_answer
+    theirs = llama.Llama(path, threads=1, flash=False).logits(known.tokens)
+    want = torch.tensor(theirs)[-len(known.logits) :, known.columns]
+    print(f"\nlargest difference in logits {(torch.tensor(known.logits) - want).abs().max():.1e}")
+    # llama.cpp's cache is f16.
+    torch.testing.assert_close(torch.tensor(known.logits), want, atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["gemma-4", "qwen35", "phi-3", "gpt-2", "llama-spm", "refact"])
+def test_published_vocabularies_give_the_tokens_that_llama_cpp_expects(name):
+    path = SOURCE / f"models/ggml-vocab-{name}.gguf"
+    inner = tokenizers.Tokenizer.from_str(Text(read_header(path)[0]).definition)
+    separator = "\n__ggml_vocab_test__\n"
+    texts = Path(f"{path}.inp").read_bytes().decode().removesuffix(separator).split(separator)
+    lines = Path(f"{path}.out").read_text().splitlines()
+    assert len(texts) > 40
+    for text, line in zip(texts, lines, strict=True):
+        ids = inner.encode(text, add_special_tokens=False).ids
+        assert ids == [*map(int, line.split())], text
+        assert inner.decode(ids) == text
+
+
+def assert_tokenises_as_llama_cpp(path, source=AWKWARD):
+    rng = random.Random(0)
+    starts = rng.choices(range(len(source)), k=3000)
+    text = "".join(source[at : at + rng.randrange(12)] for at in starts) + "abc" + source
+    assert tokenizer(path).encode(text).ids == llama.tokenize(path, text)
+
+
+@pytest.mark.parametrize("name", [*WORDS, "sentencepiece"])
+def test_tokens_are_those_of_llama_cpp(tmp_path, name):
+    keys = {"tokenizer.ggml.pre": name} if name in WORDS else sentencepiece_keys()
+    # On this character, llama.cpp departs from the model's own tokenizer.
+    source = AWKWARD.replace("\u3000", "") if name == "deepseek-llm" else AWKWARD
+    assert_tokenises_as_llama_cpp(write_gguf(tmp_path / "model.gguf", keys=keys), source)
+
+
+@pytest.mark.parametrize(
+    ("model", "tolerances"),
+    [
+        (SMOL, {"Q8_0": 0.005, "Q4_K_M": 0.1, "Q4_0": 0.4}),
+        ("openai-community/gpt2", {"Q8_0": 0.02}),
+    ],
+)
+def test_a_real_model_from_llama_cpps_quantiser(tmp_path, model, tolerances):
+    def perplexity(vmfb):
+        done = sharkrun("perplexity", ROOT / "docs/cli.md", "--vmfb", vmfb, "--json", check=True)
+        return json.loads(done.stdout)["perplexity"]
+
+    path = tmp_path / "model.gguf"
+    converter = SOURCE / "convert_hf_to_gguf.py"
+    call(sys.executable, converter, checkpoint(model), "--outtype=f32", f"--outfile={path}")
+    original = perplexity(exported(model))
+    for kind, tolerance in tolerances.items():
+        quantised = path.with_name(f"{kind}.gguf")
+        call(SOURCE / "build/bin/llama-quantize", path, quantised, kind)
+        assert_tokenises_as_llama_cpp(quantised)
+        assert perplexity(exported(str(quantised))) == pytest.approx(original, rel=tolerance)
