@@ -20,6 +20,7 @@ NAMES = (
     "scheduling",
     "penalties",
     "growth",
+    "export_memory",
     "host_time",
     "tensor_parallel",
     "routing",

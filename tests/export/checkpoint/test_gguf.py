@@ -148,10 +148,11 @@ def random_blocks(kind, outputs, inputs):
 @pytest.mark.parametrize(
     "kind", [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_NL, Type.IQ4_XS, Type.MXFP4]
 )
-def test_packing_keeps_the_values_and_nearly_the_size(kind, order):
+def test_packing_keeps_the_values_and_nearly_the_size(path, kind, order):
     data = random_blocks(kind, 2112, 512)  # Decoded in two chunks.
     matrix = Matrix(2112, 512, blocks.own_format(kind), order=order)
-    packed = matrix.pack(blocks.decode(torch.from_numpy(data), kind))
+    checkpoint = opened(write_gguf(path, extra={DOWN: (data, kind)}))
+    packed = matrix.pack(checkpoint.tensor("model.layers.0.mlp.down_proj.weight"))
     rows = torch.arange(0, 2112, 7)
     assert np.array_equal(matrix.look_up(rows, packed), gguf.dequantize(data, kind)[rows])
     assert packed.nbytes <= 1.03 * data.nbytes

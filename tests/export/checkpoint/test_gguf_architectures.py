@@ -57,19 +57,23 @@ def test_fused_and_quantised_matrices_keep_their_blocks(path, case):
     assert len(as_floats) == (8 if case == "gpt2" else 0)  # GPT-2's are transposed.
 
 
-def test_reordering_columns_rounds_again_only_blocks_that_it_cuts(path):
-    keys = {"ssm.inner_size": 768}
+@pytest.mark.parametrize("kind", [Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.IQ4_XS])
+@pytest.mark.parametrize(("copies", "head_dim"), [(3, 128), (2, 64)])
+def test_reordering_columns_keeps_half_blocks_and_rounds_smaller_parts(
+    path, kind, copies, head_dim
+):
+    width = copies * 2 * head_dim
+    keys = {"ssm.inner_size": width, "ssm.time_step_rank": copies * 2}
     tensors = {"token_embd.weight": tensors_of("qwen35")["token_embd.weight"]}
+    data = random_blocks(kind, 64, width)
+    extra = {"blk.0.ssm_out.weight": (data, kind)}
+    checkpoint = opened(write_case(path, "qwen35", tensors=tensors, keys=keys, extra=extra))
     name = "model.layers.0.linear_attn.out_proj.weight"
-    heads = np.arange(768).reshape(3, 2, 128).swapaxes(0, 1).flatten()
-    for kind in (Type.Q4_K, Type.IQ4_NL):
-        data = random_blocks(kind, 64, 768)
-        extra = {"blk.0.ssm_out.weight": (data, kind)}
-        checkpoint = opened(write_case(path, "qwen35", tensors=tensors, keys=keys, extra=extra))
-        values = checkpoint.tensor(name)
-        assert np.array_equal(values.float(), gguf.dequantize(data, kind)[:, heads])
-        (note,) = checkpoint.format_notes({name: checkpoint.own_format(name)}, set())
-        assert ("kept exactly" in note) == isinstance(values, Quantised) == (kind == Type.IQ4_NL)
+    values = checkpoint.tensor(name)
+    order = np.arange(width).reshape(copies, 2, head_dim).swapaxes(0, 1).flatten()
+    assert np.array_equal(values.float(), gguf.dequantize(data, kind)[:, order])
+    (note,) = checkpoint.format_notes({name: checkpoint.own_format(name)}, set())
+    assert ("kept exactly" in note) == isinstance(values, Quantised) == (head_dim == 128)
 
 
 def test_an_early_qwen3_next_file_has_its_inputs_in_one_matrix(path):

@@ -23,7 +23,6 @@ _FLOAT_FORMATS = {
     Type.F16: floats.Float16(),
     Type.BF16: floats.BFloat16(),
 }
-_CHUNK = 1 << 20  # Weights. Decoding makes several temporaries as large as its output.
 
 
 class _Blocks(NamedTuple):
@@ -133,20 +132,12 @@ def decode(rows: Tensor, ggml_type: Type) -> Tensor | Quantised:
     """Decodes u8 [outputs, bytes] to [outputs, inputs]."""
     if ggml_type in FLOAT_DTYPES:
         return rows.view(FLOAT_DTYPES[ggml_type])
-    block_size, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
-    num_inputs = rows.shape[1] // block_bytes * block_size
-    step = max(1, _CHUNK // num_inputs)
     if ggml_type in _KEPT:
         format, cut = _KEPT[ggml_type]
-        parts = [
-            _codes(format, cut(each.view(-1, block_bytes)), len(each)) for each in rows.split(step)
-        ]
-        return format.stack(parts)
-    values = torch.empty(len(rows), num_inputs)
+        _, block_bytes = gguf.GGML_QUANT_SIZES[ggml_type]
+        return _codes(format, cut(rows.view(-1, block_bytes)), len(rows))
     with np.errstate(all="ignore"):  # The caller refuses what is not finite.
-        for part, packed in zip(values.split(step), rows.split(step), strict=True):
-            part.copy_(torch.from_numpy(gguf.dequantize(packed.numpy(), ggml_type)))
-    return values
+        return torch.from_numpy(gguf.dequantize(rows.numpy(), ggml_type))
 
 
 def _codes(format: QuantisedFormat, blocks: _Blocks, num_rows: int) -> Quantised:

@@ -21,6 +21,7 @@ from sharkrun.export.weights.uniform import Q8
 from sharkrun.system.files import open_binary
 
 Values = Tensor | Quantised
+_CHUNK = 1 << 20  # Weights. Decoding makes several temporaries as large as its output.
 
 
 @dataclass(frozen=True)
@@ -41,15 +42,7 @@ def whole(stored: Stored) -> View:
     """A vector or a matrix as the file has it."""
 
     def read() -> Values:
-        # With no mapping of the file, only one tensor is in memory at a time.
-        data = torch.empty(stored.num_bytes, dtype=torch.uint8)
-        with open_binary(stored.path) as stream:
-            stream.seek(stored.offset)
-            if stream.readinto(data.numpy().data) != stored.num_bytes:
-                raise SharkrunError(
-                    f"{stored.path} changed while it was being read: export it again"
-                )
-        values = blocks.decode(data.view(math.prod(stored.shape[:-1]), -1), stored.type)
+        values = _read_rows(stored)
         return values if len(stored.shape) == 2 else values.float().view(stored.shape)
 
     formats = blocks.exact_format(stored.type), blocks.own_format(stored.type)
@@ -153,6 +146,41 @@ def joined(parts: Sequence[View]) -> View:
     return View(source, shape, lambda: exact.stack([part.read() for part in parts]), exact, own)
 
 
+def _read_rows(stored: Stored) -> Values:
+    """Reads and decodes a few rows at a time, so that only the result takes much memory."""
+    num_rows = math.prod(stored.shape[:-1])
+    step = max(1, _CHUNK // stored.shape[-1])
+    with open_binary(stored.path) as stream:
+        stream.seek(stored.offset)
+
+        def read_from(start: int) -> Values:
+            shape = (min(step, num_rows - start), stored.num_bytes // num_rows)
+            data = torch.empty(shape, dtype=torch.uint8)
+            if stream.readinto(data.numpy().data) != data.nbytes:
+                raise SharkrunError(
+                    f"{stored.path} changed while it was being read: export it again"
+                )
+            return blocks.decode(data, stored.type)
+
+        first = read_from(0)
+        result = _apply(first, lambda each: each.new_empty(num_rows, each.shape[1]))
+        for start in range(0, num_rows, step):
+            part = read_from(start) if start else first
+            for target, source in zip(_tensors(result), _tensors(part), strict=True):
+                target[start : start + step] = source
+    return result
+
+
+def _apply(values: Values, change: Callable[[Tensor], Tensor]) -> Values:
+    return change(values) if isinstance(values, Tensor) else values.map(change)
+
+
+def _tensors(values: Values) -> list[Tensor]:
+    if isinstance(values, Tensor):
+        return [values]
+    return [each for each in (values.codes, values.scales, values.multipliers) if each is not None]
+
+
 def _with_shorter_blocks(view: View, format: QuantisedFormat) -> View:
     """Cuts each block into several, which repeat its terms."""
 
@@ -172,12 +200,7 @@ def _take_rows(view: View, count: int, order: Callable[[], Tensor]) -> View:
 
 def _mapped(view: View, shape: tuple[int, ...], change: Callable[[Tensor], Tensor]) -> View:
     """Applies a change that suits floats, codes and scales alike."""
-
-    def read() -> Values:
-        values = view.read()
-        return change(values) if isinstance(values, Tensor) else values.map(change)
-
-    return replace(view, shape=shape, read=read)
+    return replace(view, shape=shape, read=lambda: _apply(view.read(), change))
 
 
 def _reshaped(view: View, shape: tuple[int, ...]) -> View:
