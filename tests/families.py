@@ -117,6 +117,7 @@ def randomised(model):
 def make_model(family, **changes):
     settings = copy.deepcopy(SIZES | FAMILIES[family] | changes)
     config = transformers.AutoConfig.for_model(family, **settings)
+    torch.manual_seed(0)
     return randomised(transformers.AutoModelForCausalLM.from_config(config))
 
 
@@ -137,11 +138,14 @@ def bundle(family, target="cpu"):
 
 def lora_modules(family):
     """Names every linear layer that takes LoRA: all but experts, routers and `kv_b_proj`."""
-    layers = saved(family)[1].named_modules()
-    names = {name.split(".")[-1] for name, each in layers if isinstance(each, torch.nn.Linear)}
     if family == "gpt2":
         return "all-linear"
-    return "|".join(rf".*\.{name}" for name in sorted(names - {"lm_head", "kv_b_proj", "proj"}))
+    layers = saved(family)[1].named_modules()
+    names = {name.split(".")[-1] for name, each in layers if isinstance(each, torch.nn.Linear)}
+    names -= {"lm_head", "kv_b_proj", "proj"}
+    if family in ("qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe_lite"):
+        names -= {"gate_proj", "up_proj", "down_proj"}  # PEFT takes these to mean the experts too.
+    return sorted(names)
 
 
 def save_adapter(model, folder, seed=0, dtype=torch.float32, **settings):

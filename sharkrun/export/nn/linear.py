@@ -116,7 +116,7 @@ class Projection(Normalising):
         if self._norm_source and not self.segments:
             self.add_weight("norm", (inputs,), self._norm_source)
         if self.has_bias:
-            biases = {
+            biases: dict[str, tuple[int, ...]] = {
                 f"{name.format(expert=expert)}.bias": (self.parts[name].outputs,)
                 for expert in range(self.num_experts)
                 for name in names

@@ -29,8 +29,8 @@ class Convolution(Weighted):
         return (self.taps - 1) * self.channels
 
     def create_weights(self, settings: ExportSettings) -> None:
-        stored = {f"{self.name}.weight": (self.channels, 1, self.taps)}
-        by_tap = WeightSource(stored, lambda weight: weight[:, 0].T)
+        stored = self.channels, 1, self.taps
+        by_tap = WeightSource({f"{self.name}.weight": stored}, lambda weight: weight[:, 0].T)
         self.add_weight("weight", (self.taps, self.channels), by_tap)
         if self.has_bias:
             shape = (self.channels,)
