@@ -78,11 +78,16 @@ def test_a_published_shape_matches_transformers(name, tmp_path):
     export(ExportOptions(str(tmp_path), "cpu", "f32", "f32", max_context=2048), vmfb)
     window = CONFIGS[name][0].get("sliding_window") or 0
     (prompt,) = random_prompts([window + 150 if window <= 1024 else 150])
+    # Every top token counts, since a tied head can give the likeliest a probability of exactly 1.
     with Engine.load(vmfb) as engine:
-        (result,) = engine.generate([prompt], Sampling(max_tokens=8, ignore_eos=True, logprobs=0))
+        (result,) = engine.generate([prompt], Sampling(max_tokens=8, ignore_eos=True, logprobs=20))
     (choice,) = result.choices
-    want = reference_logprobs(model, prompt, choice.token_ids)[range(8), choice.token_ids]
-    error = (want - torch.tensor(choice.logprobs)).abs().max()
+    want = reference_logprobs(model, prompt, choice.token_ids)
+    error = max(
+        abs(row[token] - logprob)
+        for row, top in zip(want, choice.top_logprobs, strict=True)
+        for token, logprob in top
+    )
     print(f"\n{name}: largest difference in log-probability {error:.1e}")
     assert error < TOLERANCE
 
