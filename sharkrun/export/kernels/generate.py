@@ -18,6 +18,7 @@ from sharkrun.export.kernels.common import (
     norm,
     per_token,
     recurrent,
+    reorder,
     routing,
     saved_modules,
     selection,
@@ -52,6 +53,7 @@ from sharkrun.export.ops.lora import (
 )
 from sharkrun.export.ops.probes import Multiply, Read
 from sharkrun.export.ops.recurrent import MAX_COLUMNS
+from sharkrun.export.ops.reorder import Reorder
 
 ArgumentType = TensorType | type[int] | None  # None is an optional argument that is left out.
 Launch = Callable[[ops.Stage, Sequence[Any]], Any]
@@ -92,6 +94,7 @@ _SHARED: _Kernels = {
     ops.Convolve: recurrent.convolve,
     ops.Recur: recurrent.recur,
     ops.Norm: norm.normalise,
+    Reorder: reorder.reorder,
     ops.StoreTokens: history.store_tokens,
     ops.Select: selection.select,
     spans.Merge: spans.merge,

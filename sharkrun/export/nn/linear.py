@@ -11,7 +11,8 @@ from sharkrun.export import ops
 from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.norms import Norm, Normalising, RMSNorm
 from sharkrun.export.nn.settings import ExportSettings
-from sharkrun.export.nn.weighted import WeightSource
+from sharkrun.export.nn.weighted import InputOrders, WeightSource
+from sharkrun.export.ops.reorder import Reorder
 from sharkrun.export.weights.formats import WeightFormat, common_format, for_inputs, format_for
 from sharkrun.export.weights.packing import Matrix
 
@@ -30,6 +31,7 @@ class Segment(NamedTuple):
     matrix: Matrix
     shard_names: list[str]  # Of its buffers.
     bias_name: str
+    orders_name: str
 
 
 class Projection(Normalising):
@@ -113,6 +115,9 @@ class Projection(Normalising):
             self.is_multiplied,
         )
         shard_names = self.add_matrix(f"weight{suffix}", source)
+        if format.num_reordered:
+            orders = InputOrders(source.tensors, Tensor.float, num_experts=self.num_experts)
+            self.add_weight(f"orders{suffix}", (self.num_experts, inputs), orders)
         if self._norm_source and not self.segments:
             self.add_weight("norm", (inputs,), self._norm_source)
         if self.has_bias:
@@ -123,7 +128,7 @@ class Projection(Normalising):
             }
             source = WeightSource(biases, Tensor.float, cuts=cuts * self.num_experts)
             self.add_weight(f"bias{suffix}", (self.num_experts * outputs,), source)
-        self.segments.append(Segment(matrix, shard_names, f"bias{suffix}"))
+        self.segments.append(Segment(matrix, shard_names, f"bias{suffix}", f"orders{suffix}"))
 
     def tensors_of(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
         """Gives the shapes of some parts' matrices, by their names in the checkpoint."""
@@ -165,7 +170,10 @@ class Projection(Normalising):
         for segment in self.segments:
             op = ops.Project(segment.matrix, self.norm_epsilon, self.activation, self.role)
             bias = getattr(self, segment.bias_name, None)
-            results.append(op(x, gains, bias, added, residual, groups, *self.shards(segment)))
+            inputs = x, gains
+            if (orders := getattr(self, segment.orders_name, None)) is not None:
+                inputs = Reorder(self.norm_epsilon)(x, gains, groups, orders), None
+            results.append(op(*inputs, bias, added, residual, groups, *self.shards(segment)))
         if len(results) == 1:
             return results[0]
         assert added is None and residual is None  # They would have to be cut into segments too.

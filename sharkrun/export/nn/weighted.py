@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from sharkrun.bundle.manifest import Cut
+from sharkrun.errors import SharkrunError
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.weights.formats import cuts_a_block
 from sharkrun.export.weights.packing import Matrix
@@ -53,6 +54,32 @@ class WeightSource:
             yield from self.matrix.pack_in_pieces(tensors)
         else:  # Another conversion, such as calibrated rounding, needs the whole matrix.
             yield self.convert(self.matrix.stack(tensors))
+
+
+@dataclass(frozen=True)
+class InputOrders(WeightSource):
+    """The recipe for the order in which each expert's matrix stores its inputs."""
+
+    num_experts: int = 1
+
+    def make(self, read: Callable[[str], Tensor | Quantised]) -> Iterator[Tensor]:
+        names = list(self.tensors)
+        per_expert = len(names) // self.num_experts
+        for first in range(0, len(names), per_expert):
+            leader, *others = names[first : first + per_expert]
+            order = _order_of(read(leader))
+            for name in others:
+                if not torch.equal(_order_of(read(name)), order):
+                    raise SharkrunError(
+                        f"{leader} and {name} have the same inputs but another g_idx, so they "
+                        "cannot keep their codes: use --weights q8"
+                    )
+            yield self.convert(order)
+
+
+def _order_of(weights: Tensor | Quantised) -> Tensor:
+    assert isinstance(weights, Quantised) and weights.order is not None
+    return weights.order
 
 
 def _join_floats(tensors: list[Tensor | Quantised]) -> Tensor:

@@ -56,6 +56,8 @@ class WeightFormat(ABC):
     block_size: int = BLOCK  # A matrix's inputs are padded to whole blocks.
     gpu_dtype: str  # The float type in which a matrix instruction takes the weights.
     adapter_dtype: str = "f16"  # Of the LoRA matrices of a model in this format.
+    # If set, a matrix has so many inputs and stores them in an order of its own: `ops.Reorder`.
+    num_reordered: int = 0
 
     def __eq__(self, other: object) -> bool:
         return type(other) is type(self) and other.name == self.name

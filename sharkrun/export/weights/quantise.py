@@ -68,6 +68,7 @@ class Quantised:
     scales: Tensor
     format: QuantisedFormat
     multipliers: Tensor | None = None  # Bytes, as i8 [..., groups * terms], for whole blocks.
+    order: Tensor | None = None  # The input that each column of codes is, if the format reorders.
 
     @property
     def shape(self) -> torch.Size:
@@ -93,7 +94,8 @@ class Quantised:
             values = (codes * terms[..., :1]).add_(terms[..., 1:])
         else:
             values = codes * terms[..., :1]
-        return values.flatten(-2)[..., : self.shape[-1]]
+        values = values.flatten(-2)[..., : self.shape[-1]]
+        return values if self.order is None else values[..., self.order.argsort()]
 
     def padded(self) -> Quantised:
         """Fills a short last block with zero codes."""
@@ -108,9 +110,11 @@ class Quantised:
         return largest[0] * self.format.max_code + largest[1:].sum()
 
     def map(self, change: Callable[[Tensor], Tensor]) -> Quantised:
-        """Applies a function to each of its tensors."""
+        """Applies a function to each of its tensors that has an axis of outputs."""
         multipliers = None if self.multipliers is None else change(self.multipliers)
-        return Quantised(change(self.codes), change(self.scales), self.format, multipliers)
+        return replace(
+            self, codes=change(self.codes), scales=change(self.scales), multipliers=multipliers
+        )
 
     def __getitem__(self, cut: slice | Tensor | tuple[slice | Tensor, slice]) -> Tensor | Quantised:
         """Some rows, or rows and columns, of a matrix: as floats, if no format holds the codes."""
@@ -129,7 +133,7 @@ class Quantised:
             count = scales.shape[1] * format.block_size // format.group_size
             multipliers = multipliers[:, first : first + count]
             multipliers = pad(multipliers, (0, count - multipliers.shape[1]))
-        return Quantised(kept.codes[:, start:stop], scales, format, multipliers)
+        return Quantised(kept.codes[:, start:stop], scales, format, multipliers, self.order)
 
 
 def as_tensor(weights: Tensor | Quantised) -> Tensor:

@@ -3,11 +3,12 @@
 Those come with many block sizes and types of scale, and each is kept as it is. So a format here is
 made from its parameters, and its name lists them:
 
-    int4_g128_f16_zp   4-bit integers, with an f16 scale and a zero point for each 128 inputs
-    int8_g4096_f32     a scale for each output: the block is as long as the matrix's inputs
-    fp8_g128_f32       e4m3 floats
-    nvfp4_g4096        e2m1 floats, with an e4m3 multiplier for each 16 and an f32 for the block
-    mxfp4              e2m1 floats, with a power of two for each 32
+    int4_g128_f16_zp      4-bit integers, with an f16 scale and a zero point for each 128 inputs
+    int4_g128_f16_r4096   no zero points, and 4,096 inputs that are sorted by their groups
+    int8_g4096_f32        a scale for each output: the block is as long as the matrix's inputs
+    fp8_g128_f32          e4m3 floats
+    nvfp4_g4096           e2m1 floats, with an e4m3 multiplier for each 16 and an f32 for the block
+    mxfp4                 e2m1 floats, with a power of two for each 32
 
 A matrix's last block may be short. `Quantised.scales` is f32 for all of these.
 """
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
     from sharkrun.export.kernels.dsl.workgroup import Workgroup
 
-_NAME = re.compile(r"(int4|int8|fp8|nvfp4)_g([1-9]\d{0,6})(?:_(f32|bf16|f16|e8m0))?(_zp)?")
+_NAME = re.compile(
+    r"(int4|int8|fp8|nvfp4)_g([1-9]\d{0,6})(?:_(f32|bf16|f16|e8m0))?(_zp)?(?:_r(\d{1,7}))?"
+)
 _SIGN = 8  # The bit of an e2m1.
 _MAGNITUDES = (0, 1, 2, 3, 4, 6, 8, 12)  # Twice those of e2m1, which makes them integers.
 
@@ -66,6 +69,21 @@ class ScaledIntegers(ScaledFormat, UniformFormat):
 
     def with_block_size(self, size: int) -> ScaledIntegers:
         return ScaledIntegers(self.bits, size, self.scale_type, self.has_zero_points)
+
+
+class ReorderedIntegers(ScaledIntegers):
+    """For GPTQ's activation order, in which a group's inputs are scattered over the matrix's.
+
+    They are stored side by side, and `Quantised.order` says which is which.
+    """
+
+    def __init__(self, plain: ScaledIntegers, num_inputs: int) -> None:
+        super().__init__(plain.bits, plain.block_size, plain.scale_type, plain.has_zero_points)
+        self.name += f"_r{num_inputs}"
+        self.num_reordered = num_inputs
+
+    def for_slice(self, start: int, stop: int) -> ScaledFormat | None:
+        return self if (start, stop) == (0, self.num_reordered) else None
 
 
 class Fp8(ScaledFormat):
@@ -183,4 +201,6 @@ def parse(name: str) -> ScaledFormat | None:
         format = Fp8(size, scale)
     else:
         format = ScaledIntegers(int(element[-1]), size, scale, has_zero_points=bool(found[4]))
+        if found[5]:
+            format = ReorderedIntegers(format, int(found[5]))
     return format if format.name == name else None

@@ -87,7 +87,7 @@ class Q8(UniformFormat, Quantiser):
     cpu_lane_bits = 16
 
     def holds(self, other: WeightFormat) -> bool:
-        if not isinstance(other, QuantisedFormat):
+        if not isinstance(other, QuantisedFormat) or other.num_reordered:
             return False
         has_same_terms = other.layout.term_types == self.layout.term_types
         return other.block_size == self.block_size and has_same_terms and other.has_integer_codes

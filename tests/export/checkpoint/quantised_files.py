@@ -141,11 +141,12 @@ class Gptq:
     def config(self):
         return {"quant_method": "gptq", **vars(self)}
 
-    def __call__(self, weight):
+    def __call__(self, weight, seed=0):
+        """Layers that read the same activations have the same order, and so the same `seed`."""
         inputs = weight.shape[1]
         groups = torch.arange(inputs) // (inputs if self.group_size == -1 else self.group_size)
-        if self.desc_act:  # Layers that read the same activations have the same order.
-            groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(0))]
+        if self.desc_act:
+            groups = groups[torch.randperm(inputs, generator=torch.Generator().manual_seed(seed))]
         fields, scales, zeros, values = rounded_to_fields(weight, self.bits, groups, self.sym)
         parts = {
             "qweight": packed_words(fields.T, self.bits).T,

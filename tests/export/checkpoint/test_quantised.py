@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from sharkrun import Engine, Sampling, SharkrunError
@@ -54,6 +55,8 @@ MAKERS = {
     "NVFP4": (partial(CompressedTensors, "NVFP4"), "nvfp4_g896"),
     "MXFP4": (partial(CompressedTensors, "MXFP4"), "mxfp4"),
 }
+MODEL_MAKERS = {name: make for name, (make, _) in MAKERS.items()}
+MODEL_MAKERS["gptq-order"] = partial(Gptq, group_size=32, desc_act=True)
 NAME = "layer.weight"
 
 
@@ -120,15 +123,25 @@ def test_a_slice_keeps_its_codes_where_it_can(tmp_path, scheme, start, stop, for
     assert torch.equal(stored_values(matrix, part), values[3:40, start:stop])
 
 
-@pytest.mark.parametrize(
-    ("maker", "reason"),
-    [(Gptq(desc_act=True), "are in activation order"), (Awq(16), "of 16 are too short")],
-)
-def test_groups_that_no_format_holds_become_their_makers_floats(tmp_path, maker, reason):
+@pytest.mark.parametrize("maker", [Awq(16), Gptq(group_size=16, desc_act=True)])
+def test_groups_that_no_format_holds_become_their_makers_floats(tmp_path, maker):
     checkpoint, _, values = one_layer(tmp_path, maker)
     assert torch.equal(checkpoint.tensor(NAME), values.half())
     (note,) = checkpoint.format_notes({NAME: checkpoint.own_format(NAME)}, set())
-    assert f"matrix is dequantised to f16 because their groups {reason}, at 3." in note
+    assert "matrix is dequantised to f16 because their groups of 16 are not" in note
+
+
+def test_a_layer_in_activation_order_keeps_its_codes(tmp_path):
+    checkpoint, _, values = one_layer(tmp_path, Gptq(group_size=32, desc_act=True))
+    weights = checkpoint.tensor(NAME)
+    assert torch.equal(weights.float(), values)
+    assert torch.equal(weights[5:9].float(), values[5:9])
+    assert torch.equal(weights[:, :128], values[:, :128])
+    matrix = Matrix(128, 256, "int4_g32_f16_r256")
+    assert torch.equal(stored_values(matrix, weights), values[:, weights.order])
+    torch.testing.assert_close(
+        stored_values(Matrix(128, 256, "q8"), weights), values, atol=3e-3, rtol=0
+    )
 
 
 def test_gpt_oss_experts_have_the_values_that_transformers_gives(tmp_path):
@@ -262,7 +275,7 @@ def all_bytes(byte):
         ("awq", edited("qzeros", lambda x: x[:1]), r"qzeros of shape \(1, 16\)"),
         ("awq", edited("qweight", lambda x: x[:0]), r"qweight of shape \(0, 16\)"),
         ("gptq", edited("qzeros", lambda x: x + 0x11111111), "sym and checkpoint_format"),
-        ("gptq", edited("g_idx", lambda x: x + 1), "names a group beyond its 2"),
+        ("gptq", edited("g_idx", lambda x: x + 1), "does not put 128 inputs in each group"),
         ("W4A16_ASYM", without("weight_zero_point"), "has no weight_zero_point"),
         ("W4A16", edited("weight_shape", lambda x: x * 2), "weight_packed of shape"),
         ("W8A8", edited("weight_zero_point", lambda _: torch.ones(128, 1).char()), "symmetric"),
@@ -292,25 +305,62 @@ def assembled(vmfb, source, target="cpu"):
     return assemble(vmfb, source, parse_target(target), lambda model: b"", lambda *_: None)
 
 
-@pytest.mark.parametrize("scheme", ["fp8-block", "modelopt-nvfp4", "gptq", "W4A16_ASYM", "MXFP4"])
+def assert_computes(manifest, model):
+    answer = manifest.known_answer
+    with torch.no_grad():
+        want = model(torch.tensor([answer.tokens])).logits[0, -len(answer.logits) :, answer.columns]
+    torch.testing.assert_close(torch.tensor(answer.logits), want, atol=1e-4, rtol=0)
+
+
+def test_each_expert_has_an_activation_order_of_its_own(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 96, "num_attention_heads": 4}
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=256, num_hidden_layers=1, num_experts=9, initializer_range=0.1, **sizes
+    )
+    transformers.Qwen3MoeForCausalLM(config).save_pretrained(tmp_path)
+    maker = Gptq(group_size=32, desc_act=True)
+    floats = load_file(tmp_path / "model.safetensors")
+    codes = dict(floats)
+    for name in [each for each in floats if ".experts." in each]:
+        parts, floats[name] = maker(codes.pop(name), seed=int(name.split(".")[-3]))
+        codes |= {name.replace("weight", part): tensor for part, tensor in parts.items()}
+    model = transformers.Qwen3MoeForCausalLM.from_pretrained(
+        write(tmp_path, config.to_dict(), floats)
+    )
+    folder = write(tmp_path, config.to_dict() | {"quantization_config": maker.config}, codes)
+    source = from_checkpoint(folder, ExportOptions(kv="f32"))
+    assert_computes(assembled(tmp_path / "a.vmfb", source), model)
+
+
+def test_a_gate_and_its_up_matrix_must_have_one_order(tmp_path):
+    folder = write_model(tmp_path, random_llama(), MODEL_MAKERS["gptq-order"]())
+    tensors = load_file(tmp_path / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj.g_idx"
+    save_file(tensors | {name: tensors[name].roll(1)}, tmp_path / "other")
+    (tmp_path / "other").replace(tmp_path / "model.safetensors")
+    with pytest.raises(SharkrunError, match=r"up_proj\.weight have the same inputs but another"):
+        assembled(tmp_path / "a.vmfb", from_checkpoint(folder, ExportOptions()))
+
+
+@pytest.mark.parametrize(
+    "scheme", ["fp8-block", "modelopt-nvfp4", "gptq-order", "W4A16_ASYM", "MXFP4"]
+)
 def test_a_bundle_computes_its_model_and_survives_a_rebuild(tmp_path, scheme):
     model = random_llama()
-    folder = write_model(tmp_path, model, MAKERS[scheme][0]())
+    folder = write_model(tmp_path, model, MODEL_MAKERS[scheme]())
     source = from_checkpoint(folder, ExportOptions(kv="f32"))
     manifest = assembled(tmp_path / "a.vmfb", source)
     assert manifest.weights == "bf16"
     assert any(note.endswith("matrices are kept exactly") for note in manifest.notes)
     is_noted = any("activations and the KV cache are ignored" in note for note in manifest.notes)
     assert is_noted == (scheme in ("fp8-block", "modelopt-nvfp4", "MXFP4"))
-    answer = manifest.known_answer
-    with torch.no_grad():
-        want = model(torch.tensor([answer.tokens])).logits[0, -len(answer.logits) :, answer.columns]
-    torch.testing.assert_close(torch.tensor(answer.logits), want, atol=1e-4, rtol=0)
+    assert_computes(manifest, model)
 
     for old, new, target in (("a", "b", "vulkan:generic"), ("b", "c", "cpu:portable")):
         source = from_bundle(str(tmp_path / f"{old}.vmfb"), ExportOptions(target=target))
         rebuilt = assembled(tmp_path / f"{new}.vmfb", source, target)
-        assert rebuilt.known_answer == answer
+        assert rebuilt.known_answer == manifest.known_answer
     assert rebuilt.files[WEIGHTS].size == manifest.files[WEIGHTS].size
 
 
@@ -320,11 +370,12 @@ def test_a_bundle_computes_its_model_and_survives_a_rebuild(tmp_path, scheme):
         ("awq", {"tensor_parallel": 2}, "7 AWQ matrices are kept exactly"),
         ("fp8-tensor", {"tensor_parallel": 4}, "7 FP8 matrices are kept exactly"),
         ("awq", {"weights": "q8"}, "7 AWQ matrices are rounded again to q8, at 2.05 times"),
+        ("gptq-order", {"tensor_parallel": 2}, "2 GPTQ matrices are rounded again to q8"),
         ("gptq", {"weights": "f32"}, "7 GPTQ matrices are kept exactly in f32"),
     ],
 )
 def test_notes_say_what_becomes_of_the_matrices(tmp_path, scheme, options, note):
-    folder = write_model(tmp_path, random_llama(), MAKERS[scheme][0]())
+    folder = write_model(tmp_path, random_llama(), MODEL_MAKERS[scheme]())
     notes = from_checkpoint(folder, ExportOptions(**options)).notes
     assert any(each.startswith(note) for each in notes), notes
 
@@ -332,7 +383,8 @@ def test_notes_say_what_becomes_of_the_matrices(tmp_path, scheme, options, note)
 @pytest.mark.parametrize(
     ("scheme", "target", "devices"),
     [
-        ("awq", "cpu", 1),
+        ("gptq-order", "cpu", 1),
+        pytest.param("gptq-order", "vulkan", 1, marks=pytest.mark.slow),
         pytest.param("awq", "cpu", 2, marks=pytest.mark.slow),
         pytest.param("fp8-block", "cpu", 2, marks=pytest.mark.slow),
         pytest.param("NVFP4", "cpu", 2, marks=pytest.mark.slow),
@@ -341,7 +393,7 @@ def test_notes_say_what_becomes_of_the_matrices(tmp_path, scheme, options, note)
 )
 def test_a_checkpoint_runs_as_its_model_does(tmp_path, scheme, target, devices):
     model = random_llama()
-    folder = write_model(tmp_path, model, MAKERS[scheme][0]())
+    folder = write_model(tmp_path, model, MODEL_MAKERS[scheme]())
     vmfb = tmp_path / "model.vmfb"
     export(ExportOptions(folder, target, kv="f32", tensor_parallel=devices), vmfb)
     (prompt,) = random_prompts([20])

@@ -13,6 +13,7 @@ from sharkrun.bundle.signature import BAND, PICKED_WIDTH, READ_WORDS, Penalty, P
 from sharkrun.export import ops
 from sharkrun.export.dtypes import DTYPES, FLOATS
 from sharkrun.export.ops import experts, lora, probes, tensor_parallel
+from sharkrun.export.ops.reorder import Reorder
 from sharkrun.export.per_token import per_token
 from sharkrun.export.weights import numbers
 from sharkrun.export.weights.packing import Matrix
@@ -471,7 +472,7 @@ def cases(order):
     made |= saved_modules()
     made |= mixer_cases(order)
     made |= per_token_programs()
-    made |= scaled_formats(order)
+    made |= scaled_formats(order) | reorders()
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")
@@ -494,6 +495,18 @@ def scaled_formats(order):
         made[f"project_{name}"] = projection(order, format, outputs, inputs, extras="whole")
         made[f"embed_{name}"] = embedding(order, format, inputs=inputs)
     return made
+
+
+def reorders():
+    """For one matrix, and for experts of which one has no rows and each row has its own gains."""
+    x = torch.randn(7, 300)
+    orders = torch.rand(4, 300).argsort().float()
+    _, groups = experts.Group(4)(i32([0, 0, 2, 3, 3, 3, 3]))
+    by_expert = x, torch.randn(7, 300), groups, orders
+    return {
+        "reorder": Case(Reorder(), [(x, None, None, orders[:1])], {0: 1}, 0),
+        "reorder_experts": Case(Reorder(1e-5), [by_expert], {0: 1, 1: 1}, SHORT_SUM_TOLERANCE),
+    }
 
 
 def one_token_rows(case):

@@ -83,8 +83,8 @@ def gptq(layer: Layer, settings: IntegerSettings, is_v1: bool) -> Entry:
         return _terms(scales.read().T, None if is_symmetric else zero_points)
 
     format = ScaledIntegers(bits, CHUNK, scales.kind, has_zero_points=not is_symmetric)
-    read_groups = _take_groups(layer, "g_idx", shape, block)
-    return Coded(shape, block, format, read_codes, read_terms, read_groups).entry(layer)
+    read_order = _take_order(layer, "g_idx", shape, block)
+    return Coded(shape, block, format, read_codes, read_terms, read_order).entry(layer)
 
 
 def compressed(layer: Layer, settings: IntegerSettings) -> Entry:
@@ -110,8 +110,8 @@ def compressed(layer: Layer, settings: IntegerSettings) -> Entry:
         return _terms(scales.read().view(grid), None if is_symmetric else zero_points)
 
     format = ScaledIntegers(bits, CHUNK, scales.kind, has_zero_points=not is_symmetric)
-    read_groups = _take_groups(layer, "weight_g_idx", shape, block)
-    return Coded(shape, block, format, read_codes, read_terms, read_groups).entry(layer)
+    read_order = _take_order(layer, "weight_g_idx", shape, block)
+    return Coded(shape, block, format, read_codes, read_terms, read_order).entry(layer)
 
 
 _Codes = tuple[tuple[int, int], int, Callable[[], Tensor]]  # Their shape, their bits, and a reader.
@@ -134,21 +134,21 @@ def _take_bytes(layer: Layer) -> _Codes:
     return (weight.shape[0], weight.shape[1]), 8, weight.read
 
 
-def _take_groups(
+def _take_order(
     layer: Layer, part: str, shape: tuple[int, int], block: Block
 ) -> Callable[[], Tensor] | None:
-    """Gives a reader of each input's group, unless the groups are runs of inputs in order."""
+    """Gives a reader of the inputs sorted by group, unless they are in that order already."""
     if not layer.kind_of(part):
         return None
     stored = layer.take_shaped(part, _INDEX_KINDS, (shape[1],))
-    groups = stored.read()
+    groups = stored.read().long()
+    in_order = torch.arange(shape[1]) // block.inputs
     is_unset = bool((groups == -1).all())  # As compressed-tensors creates it.
-    if is_unset or torch.equal(groups.long(), torch.arange(shape[1]) // block.inputs):
+    if is_unset or torch.equal(groups, in_order):
         return None
-    num_groups = block.grid(shape)[1]
-    if groups.min() < 0 or groups.max() >= num_groups:
-        layer.refuse(f"has a {part} that names a group beyond its {num_groups}")
-    return stored.read
+    if not torch.equal(groups.sort().values, in_order):
+        layer.refuse(f"has a {part} that does not put {block.inputs} inputs in each group")
+    return lambda: stored.read().argsort(stable=True)
 
 
 def _signed(fields: Tensor, bits: int) -> Tensor:

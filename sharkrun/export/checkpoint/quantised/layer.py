@@ -13,7 +13,12 @@ from sharkrun.export.dtypes import FLOATS
 from sharkrun.export.weights.base import CHUNK
 from sharkrun.export.weights.quantise import Quantised
 from sharkrun.export.weights.registry import get_format
-from sharkrun.export.weights.scaled import ScaledFormat, whole_chunks
+from sharkrun.export.weights.scaled import (
+    ReorderedIntegers,
+    ScaledFormat,
+    ScaledIntegers,
+    whole_chunks,
+)
 
 ALL = 0  # As a side of a `Block`: the matrix's whole side.
 
@@ -95,20 +100,23 @@ class Coded:
     format: ScaledFormat  # Of any block size.
     read_codes: Callable[[], Tensor]  # i8 [outputs, inputs]
     read_terms: Callable[[], Tensor]  # f32 [*grid, term]
-    read_groups: Callable[[], Tensor] | None = None  # Each input's block, if they are not in order.
+    read_order: Callable[[], Tensor] | None = None  # Sorts the inputs by block, if they are not.
 
     def entry(self, layer: Layer) -> Entry:
         is_one_block = self.block.inputs >= self.shape[1]
-        if self.read_groups:
-            return self._as_floats(layer, "their groups are in activation order")
         if self.block.inputs % CHUNK and not is_one_block:
-            return self._as_floats(layer, f"their groups of {self.block.inputs} are too short")
+            return self._as_floats()
         format = self._smallest_format()
+        if self.read_order:
+            assert isinstance(format, ScaledIntegers)
+            format = ReorderedIntegers(format, self.shape[1])
 
         def read() -> Quantised:
             firsts = torch.arange(0, self.shape[1], format.block_size)
-            terms = self._terms_by_output()[:, firsts // self.block.inputs]
-            return layer.checked(Quantised(self.read_codes(), terms.flatten(1), format))
+            terms = self._terms_by_output()[:, firsts // self.block.inputs].flatten(1)
+            order = self.read_order() if self.read_order else None
+            codes = self.read_codes() if order is None else self.read_codes()[:, order]
+            return layer.checked(Quantised(codes, terms, format, order=order))
 
         return Entry(self.shape, format.name, read, format)
 
@@ -124,13 +132,13 @@ class Coded:
     def _terms_by_output(self) -> Tensor:
         return self.read_terms()[torch.arange(self.shape[0]) // self.block.outputs]
 
-    def _as_floats(self, layer: Layer, reason: str) -> Entry:
+    def _as_floats(self) -> Entry:
         """Dequantises to the type of the scales, as the makers' libraries do."""
         kind = self.format.scale_type if self.format.scale_type in FLOATS else "bf16"
 
         def read() -> Tensor:
-            in_order = torch.arange(self.shape[1]) // self.block.inputs
-            groups = self.read_groups() if self.read_groups else in_order
+            places = self.read_order().argsort() if self.read_order else torch.arange(self.shape[1])
+            groups = places // self.block.inputs
             terms = self._terms_by_output()
             values = torch.empty(self.shape, dtype=FLOATS[kind])
             pieces = (each.split(CHUNK) for each in (values, self.read_codes(), terms))
@@ -139,6 +147,7 @@ class Coded:
                 out.copy_((self.format.code_values(codes) - sum(zero_points)) * scales)
             return values
 
+        reason = f"their groups of {self.block.inputs} are not a multiple of {CHUNK}"
         return Entry(self.shape, kind, read, get_format(kind), dequantised_because=reason)
 
 
