@@ -76,8 +76,10 @@ def format_notes(scheme: Scheme, matrices: Iterable[tuple[Entry, WeightFormat]])
         if entry.quantised_bits:
             outcome = _outcome(entry, format)
             counts[outcome] += 1
-            old_bits[outcome] += entry.quantised_bits * math.prod(entry.shape)
-            new_bits[outcome] += format.bits_per_weight * math.prod(entry.shape)
+            outputs, inputs = entry.shape
+            old_bits[outcome] += entry.quantised_bits * outputs * inputs
+            padded_inputs = inputs + -inputs % format.block_size
+            new_bits[outcome] += format.bits_per_weight * outputs * padded_inputs
     notes = []
     for outcome, count in counts.most_common():
         noun = "matrix is" if count == 1 else "matrices are"
