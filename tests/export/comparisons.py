@@ -51,11 +51,11 @@ def largest_logprob_error(vmfb, model, lora_modules="all-linear"):
     return torch.cat(errors).abs().max().item()
 
 
-def uncompiled(folder, target="cpu", **options):
+def uncompiled(folder, target="cpu", vmfb=None, **options):
     """Exports without compiling. The manifest's known answer comes from the ops' definitions."""
     source = from_checkpoint(str(folder), ExportOptions(kv="f32", **options))
     placed = replace(parse_target(target), num_devices=options.get("tensor_parallel", 1))
-    return assemble(scratch() / "m.vmfb", source, placed, lambda _: b"", lambda *_: None)
+    return assemble(vmfb or scratch() / "m.vmfb", source, placed, lambda _: b"", lambda *_: None)
 
 
 def assert_matches(manifest, model):

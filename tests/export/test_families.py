@@ -4,10 +4,15 @@ import json
 import shutil
 
 import pytest
+import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
 from sharkrun import Engine, Sampling, SharkrunError
+from sharkrun.export.assemble import assemble
+from sharkrun.export.compiler.target_names import parse_target
+from sharkrun.export.options import ExportOptions
+from sharkrun.export.rebuild import from_bundle
 from sharkrun.runtime.lora.peft import read_adapter
 from tests.export.checkpoint import gguf_files
 from tests.export.comparisons import (
@@ -30,6 +35,7 @@ from tests.support import (
     edit_json,
     exported,
     reference_logprobs,
+    scratch,
     vulkan_device,
 )
 
@@ -109,6 +115,18 @@ def test_a_gguf_file_gives_its_models_logits(family, count, tmp_path):
     state = load_file(tmp_path / "model.safetensors")
     path = gguf_files.write_gguf(tmp_path / "m.gguf", state, family)
     assert_matches(uncompiled(path, tensor_parallel=count), model)
+
+
+@pytest.mark.parametrize("family", ["gemma4_text", "qwen3_next", "deepseek_v3", "granitemoehybrid"])
+def test_4_bit_weights_stay_near_the_model_and_survive_a_rebuild(family):
+    folder, model = saved(family)
+    vmfb = scratch() / "m.vmfb"
+    known = uncompiled(folder, weights="q4", max_context=64, vmfb=vmfb).known_answer
+    want = model(torch.tensor([known.tokens])).logits[0, -len(known.logits) :, known.columns]
+    assert torch.cosine_similarity(torch.tensor(known.logits), want).mean() > 0.7
+    source = from_bundle(str(vmfb), ExportOptions(target="vulkan"))
+    rebuilt = assemble(scratch() / "m.vmfb", source, parse_target("vulkan"), lambda _: b"", print)
+    assert rebuilt.known_answer == known
 
 
 OLD_GEMMA = {"rope_theta": 5e4, "rope_local_base_freq": 50.0, "sliding_window_pattern": 2}

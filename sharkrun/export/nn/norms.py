@@ -124,7 +124,7 @@ class QKNorm(Normalising):
             query, key = stored.chunk(2)
             return torch.cat([query_norm.gains(query) * query_scale, key_norm.gains(key)])
 
-        tensors = query_norm.weight_source().tensors | key_norm.weight_source().tensors
+        tensors = {**query_norm.weight_source().tensors, **key_norm.weight_source().tensors}
         self._source = WeightSource(tensors, convert)
 
     def create_weights(self, settings: ExportSettings) -> None:
