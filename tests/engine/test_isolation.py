@@ -25,8 +25,8 @@ SITE = f"""
 import os, sys, threading, time
 if "sharkrun.runtime.worker.worker_main" in sys.orig_argv:
     from sharkrun.runtime.program.model import Model
-    def launch(self, rows, *rest, launch=Model.launch, **more):
-        tokens = [token for row in rows for token in row.tokens]
+    def launch(self, task, *rest, launch=Model.launch, **more):
+        tokens = [token for row in task.rows for token in row.tokens]
         if {POISON} in tokens:
             os.kill(os.getpid(), 9)
         if {BUG} in tokens:
@@ -38,7 +38,7 @@ if "sharkrun.runtime.worker.worker_main" in sys.orig_argv:
             pass
         if {DEADLOCK} in tokens:
             threading.Event().wait()
-        return launch(self, rows, *rest, **more)
+        return launch(self, task, *rest, **more)
     Model.launch = launch
 """
 
