@@ -1,14 +1,20 @@
 """Each of llama.cpp's architectures, in files that a stand-in for its converter writes."""
 
+from dataclasses import replace
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from gguf import GGMLQuantizationType as Type
 
+from sharkrun import SharkrunError
+from sharkrun.export.checkpoint.gguf import model
+from sharkrun.export.checkpoint.gguf.container import read_header
 from sharkrun.export.weights.quantise import Quantised
 from tests.export.checkpoint.gguf_families import CASES, fused, saved, tensors_of, write_case
 from tests.export.checkpoint.test_gguf import opened, random_blocks, refusal
+from tests.export.comparisons import assert_matches, uncompiled
 
 
 @pytest.fixture
@@ -27,6 +33,11 @@ def contents(path):
 def assert_same(got, want, tolerance=0):
     assert got.keys() == want.keys()
     torch.testing.assert_close(got, want, atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_file_gives_its_models_logits(path, case):
+    assert_matches(uncompiled(write_case(path, case)), saved(case)[1])
 
 
 @pytest.mark.parametrize(
@@ -97,8 +108,8 @@ def early_deepseek(path):
     return write_case(path, "deepseek2", tensors=tensors, keys=keys)
 
 
-def test_an_early_deepseek_file_has_the_tensors_of_its_folder(path):
-    assert_same(contents(early_deepseek(path)), contents(saved("deepseek2")[0]))
+def test_an_early_deepseek_file_gives_its_models_logits(path):
+    assert_matches(uncompiled(early_deepseek(path)), saved("deepseek2")[1])
 
 
 def test_a_deepseek_file_with_no_groups_says_so(path):
@@ -156,3 +167,24 @@ def test_what_cannot_be_honoured_is_refused_by_name(path, case, key, value, mess
 def test_a_matrix_that_is_both_fused_and_separate_is_refused(path):
     tensors = tensors_of("gemma2")
     assert "both fused and" in refusal(write_case(path, "gemma2", tensors=tensors | fused(tensors)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("case", CASES)
+def test_no_bad_key_or_shape_raises_anything_else(path, case, monkeypatch):
+    values, tensors = read_header(write_case(path, case, tensors=fused(tensors_of(case))))
+    bad_values = (0, 1, 7, 2**32 - 1, -1, 0.5, float("nan"), True, "x", [], [0, 3], ["x"])
+    headers = [(values | {key: bad}, tensors) for key in values for bad in bad_values]
+    headers += [({k: v for k, v in values.items() if k != key}, tensors) for key in values]
+    for name, stored in tensors.items():
+        if not name.startswith(("blk.2", "blk.3", "blk.4", "blk.5")):
+            for shape in ((1,), (1, 1), (stored.shape[0],), (stored.shape[0], 1, 1, 1)):
+                headers.append((values, tensors | {name: replace(stored, shape=shape)}))
+    num_refused = 0
+    for header in headers:
+        monkeypatch.setattr(model, "read_model", lambda path, header=header: header)
+        try:
+            opened(path)
+        except SharkrunError:
+            num_refused += 1
+    assert num_refused > 50

@@ -9,10 +9,12 @@ import shutil
 import sys
 from pathlib import Path
 
+import gguf
 import platformdirs
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 
 from scripts.benchmarks.models import CACHE, checkpoint
 from scripts.benchmarks.peers import llama
@@ -21,7 +23,7 @@ from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.checkpoint.gguf import views
 from sharkrun.export.checkpoint.gguf.container import read_header
 from sharkrun.export.checkpoint.gguf.text import Text
-from sharkrun.export.checkpoint.vocabulary import WORDS
+from sharkrun.export.checkpoint.vocabulary import USER_DEFINED, WORDS
 from tests.export.checkpoint.gguf_families import CASES, SIZES, fused, saved, tensors_of, write_case
 from tests.export.checkpoint.gguf_files import AWKWARD, write_gguf
 from tests.export.checkpoint.test_gguf import sentencepiece_keys, tokenizer
@@ -97,6 +99,11 @@ def test_the_stand_in_writes_what_the_converter_does(converted, case, tmp_path):
 @pytest.mark.parametrize("case", ["qwen35", "qwen35moe", "qwen3next", "gpt-oss"])
 def test_llama_cpp_gives_the_same_logits(converted, case):
     path = converted / f"{case}-plain.gguf"
+    if case == "gpt-oss":  # llama.cpp truncates YaRN's ramp, whatever the file says.
+        key = b"yarn_truncate" + gguf.GGUFValueType.BOOL.to_bytes(4, "little")
+        data = path.read_bytes().replace(key + b"\0", key + b"\1")
+        path = converted / "truncated.gguf"
+        path.write_bytes(data)
     known = uncompiled(path).known_answer
     theirs = llama.Llama(path, threads=1, flash=False).logits(known.tokens)
     want = torch.tensor(theirs)[-len(known.logits) :, known.columns]
@@ -134,6 +141,17 @@ def test_tokens_are_those_of_llama_cpp(tmp_path, name):
     assert_tokenises_as_llama_cpp(write_gguf(tmp_path / "model.gguf", keys=keys), source)
 
 
+def test_gemmas_runs_of_spaces_are_tokenised_as_in_llama_cpp(tmp_path):
+    keys = sentencepiece_keys() | {"tokenizer.ggml.add_space_prefix": False}
+    runs = [char * length for char in " \n" for length in range(2, 32)]
+    keys["tokenizer.ggml.tokens"] += runs
+    keys["tokenizer.ggml.scores"] += [-1000.0] * len(runs)
+    keys["tokenizer.ggml.token_type"] += [USER_DEFINED] * len(runs)
+    path = write_gguf(tmp_path / "model.gguf", keys=keys)
+    assert_tokenises_as_llama_cpp(path)
+    assert tokenizer(path).decode(tokenizer(path).encode(AWKWARD).ids) == AWKWARD
+
+
 @pytest.mark.parametrize(
     ("model", "tolerances"),
     [
@@ -148,7 +166,12 @@ def test_a_real_model_from_llama_cpps_quantiser(tmp_path, model, tolerances):
 
     path = tmp_path / "model.gguf"
     converter = SOURCE / "convert_hf_to_gguf.py"
-    call(sys.executable, converter, checkpoint(model), "--outtype=f32", f"--outfile={path}")
+    folder = shutil.copytree(checkpoint(model), tmp_path / "model")
+    # The converter cannot take the masks that GPT-2 was published with.
+    weights = load_file(folder / "model.safetensors")
+    unmasked = {name: each for name, each in weights.items() if not name.endswith(".attn.bias")}
+    save_file(unmasked, folder / "model.safetensors")
+    call(sys.executable, converter, folder, "--outtype=f32", f"--outfile={path}")
     original = perplexity(exported(model))
     for kind, tolerance in tolerances.items():
         quantised = path.with_name(f"{kind}.gguf")
