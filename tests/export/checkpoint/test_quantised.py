@@ -28,6 +28,7 @@ from tests.export.checkpoint.quantised_files import (
     write,
     write_model,
 )
+from tests.families import FAMILIES, saved
 from tests.support import random_prompts, reference_logprobs
 
 # Each maker, and the format of a matrix of 896 inputs.
@@ -402,3 +403,33 @@ def test_a_checkpoint_runs_as_its_model_does(tmp_path, scheme, target, devices):
     (choice,) = result.choices
     want = reference_logprobs(model, prompt, choice.token_ids)[range(6), choice.token_ids]
     assert choice.logprobs == pytest.approx(want.tolist(), abs=0.1)  # With 8-bit activations.
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        pytest.param(name, marks=[] if name in ("deepseek_v3", "qwen3_next") else pytest.mark.slow)
+        for name in FAMILIES
+        if name != "gpt2"  # Its layers are not linear modules, so nothing quantises them.
+    ],
+)
+def test_a_family_computes_with_codes_what_it_does_with_their_values(tmp_path, family):
+    original = saved(family)[0]
+    config = json.loads((original / "config.json").read_text())
+    maker = CompressedTensors("FP8_DYNAMIC", torch.float32)
+    codes = {}
+    floats = {}
+    for file in original.glob("*.safetensors"):
+        for name, tensor in load_file(file).items():
+            parts = {"weight": tensor}
+            if tensor.ndim == 2 and name.endswith(".weight"):
+                parts, tensor = maker(tensor)
+            codes |= {name.replace("weight", part): each for part, each in parts.items()}
+            floats[name] = tensor.bfloat16().float() if "kv_b_proj" in name else tensor
+    answers = []
+    for tensors, settings in ((codes, {"quantization_config": maker.config}), (floats, {})):
+        source = from_checkpoint(
+            write(tmp_path, config | settings, tensors), ExportOptions(kv="f32")
+        )
+        answers.append(assembled(tmp_path / "a.vmfb", source).known_answer.logits)
+    torch.testing.assert_close(*answers, atol=1e-4, rtol=0)

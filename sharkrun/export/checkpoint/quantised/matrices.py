@@ -23,6 +23,7 @@ _IGNORED = {"activation_scale", "input_global_scale", "input_scale_ub", "prob_sc
     for subject in ("input", "output", "q", "k", "v", "kv")
     for term in ("scale", "zero_point")
 }
+_BIASES = ("bias", "e_score_correction_bias")  # The second is a router's.
 _NOTED_GROWTH = 1.05
 
 
@@ -53,9 +54,10 @@ def with_matrices(stored: Mapping[str, Stored], scheme: Scheme) -> dict[str, Ent
 def _quantised_layer(layer: Layer, scheme: Scheme) -> dict[str, Entry]:
     """A layer that cannot be read is refused only if the model uses it."""
     entries = {}
-    if bias := layer.left.pop("bias", None):
+    for part in [each for each in layer.left if each in _BIASES]:
+        bias = layer.left.pop(part)
         is_null = scheme.has_null_biases and bias.kind in FLOAT_KINDS and not bias.read().any()
-        entries[f"{layer.name}.bias"] = replace(bias.entry(), is_listed=not is_null)
+        entries[f"{layer.name}.{part}"] = replace(bias.entry(), is_listed=not is_null)
     num_bytes = sum(tensor.num_bytes for tensor in layer.left.values())
     try:
         matrix = scheme.read_layer(layer)
