@@ -71,7 +71,7 @@ def write_archive(path: Path, sizes: Mapping[str, int], contents: Iterable[memor
 def mapped(path: Path, writable: bool = False) -> dict[str, torch.Tensor]:
     """Views each entry's bytes in place. What is written to `writable` ones goes to the file."""
     index = iree.ParameterIndex()
-    index.load(str(path), mmap=False)
+    index.load(str(path))  # It maps the file too, and reads only the table of entries.
     with path.open("r+b" if writable else "rb") as file:
         access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
         mapping = mmap.mmap(file.fileno(), 0, access=access)

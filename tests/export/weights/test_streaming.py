@@ -55,7 +55,9 @@ def test_multiplying_by_mapped_weights_leaves_none_of_them_resident(tmp_path):
     matrix = Matrix(4096, 1024, "f32")
     size = 4 * 4096 * 1024
     write_archive(path, {"w": size}, [torch.ones(size // 4).view(torch.uint8).numpy().data])
+    read_before = psutil.Process().io_counters().read_chars
     packed = mapped(path)["w"].view(torch.int32).view(matrix.num_tiles, -1)
+    assert psutil.Process().io_counters().read_chars - read_before < size / 2
 
     def resident():
         return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
