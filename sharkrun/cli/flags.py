@@ -26,6 +26,11 @@ _EXPORT: Flags = {
     "weights": (str, "|".join(WEIGHTS), "default: native, the checkpoint's own precision"),
     "calibration": (str, "FILE", "a text that guides q4's rounding (default: a built-in one)"),
     "kv": (str, "|".join(KV), "precision of the KV cache (default: f16)"),
+    "implementation": (
+        str,
+        "WHICH",
+        "native, transformers, or auto (default): native if it has a file that fits",
+    ),
     "page_size": (int, "N", "tokens in a page of the cache (default: 16)"),
     "max_context": (int, "N", "longest sequence (default: the model's)"),
     "tensor_parallel": (int, "N", "split each layer between N devices (default: 1)"),

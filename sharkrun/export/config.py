@@ -13,13 +13,13 @@ class Config:
     """
 
     def __init__(self, settings: Mapping[str, Any], notes: list[str] | None = None) -> None:
-        self._with_nulls = dict(settings)
+        self.with_nulls = dict(settings)
         self.settings = {name: value for name, value in settings.items() if value is not None}
         self.notes = [] if notes is None else notes
 
     def defaults(self, **settings: Any) -> Self:
         """Gives a copy with these values for settings that are left out. A null stays null."""
-        return type(self)(settings | self._with_nulls, self.notes)
+        return type(self)(settings | self.with_nulls, self.notes)
 
     def assuming(self, **settings: Any) -> Self:
         """Gives a copy with these values for absent settings, and notes each for the user."""
@@ -30,7 +30,7 @@ class Config:
 
     def changed(self, **settings: Any) -> Self:
         """Gives a copy with these settings replaced."""
-        return type(self)(self._with_nulls | settings, self.notes)
+        return type(self)(self.with_nulls | settings, self.notes)
 
     def section(self, name: str) -> Self:
         """Gives a nested object as a config."""

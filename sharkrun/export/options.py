@@ -15,6 +15,7 @@ from sharkrun.system.files import read_text
 
 WEIGHTS = registry.choices()
 KV = tuple(CACHE_ELEMENTS)
+IMPLEMENTATIONS = ("auto", "native", "transformers")
 MAX_PAGE_SIZE = 1024
 RECIPE_VERSION = 1
 _MAX_RECIPE_CHARACTERS = 1 << 16
@@ -33,13 +34,18 @@ class ExportOptions:
     revision: str | None = None  # A branch, tag or commit on the hub.
     tensor_parallel: int | None = None
     calibration: str | None = None  # A text file.
+    implementation: str | None = None  # Whose code the model comes from.
 
     def __post_init__(self) -> None:
         for name in ("model", "target", "revision", "calibration"):
             value = getattr(self, name)
             is_name = isinstance(value, str) and value != ""
             require(value is None or is_name, name, value, "a name")
-        for name, choices in (("weights", registry.choices()), ("kv", KV)):
+        for name, choices in (
+            ("weights", registry.choices()),
+            ("kv", KV),
+            ("implementation", IMPLEMENTATIONS),
+        ):
             value = getattr(self, name)
             require(value is None or value in choices, name, value, f"one of {', '.join(choices)}")
         for name, limit in (

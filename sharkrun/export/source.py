@@ -2,12 +2,13 @@
 
 import re
 import uuid
+from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-import torch
 
 from sharkrun.bundle.files import TEMPLATE, TOKENIZER
 from sharkrun.errors import SharkrunError
@@ -18,7 +19,7 @@ from sharkrun.export.checkpoint import Checkpoint, open_checkpoint
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.config import Config
 from sharkrun.export.end_of_turn import end_of_turn
-from sharkrun.export.models import build_model, describe
+from sharkrun.export.models import ROUTE_KEY, build_model, choose_implementation, describe, traced
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.linear import Projection
 from sharkrun.export.nn.settings import ExportSettings
@@ -39,9 +40,8 @@ _LAYER_PREFIX = re.compile(r".*?\.\d+\.")  # Such as "model.layers.0."
 
 def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     """Opens a folder, a GGUF file or a model on the hub, and checks all but its weights' values."""
-    checkpoint = open_checkpoint(name, options.revision, lambda config: describe(Config(config)))
-    settings = _config_with_true_tying(checkpoint)
-    config = Config(settings)
+    checkpoint, settings, notes = _open(name, options)
+    config = Config(settings, notes)
     model = describe(config)
     options = options.over(DEFAULTS)
 
@@ -69,7 +69,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
         Config(settings), ExportSettings(target, weights, "f32", 1, 1, layer_formats)
     )
     sources = [source for _, source in exported.stored_weights()]
-    _refuse_unused_tensors(checkpoint, sources)
+    _refuse_unused_tensors(checkpoint, sources, model.spare_tensors)
     stored_as = {
         _name_in(checkpoint, name): source.matrix.format
         for source in sources
@@ -109,6 +109,37 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
             checkpoint.tensor(_name_in(checkpoint, name)), weights
         ),
     )
+
+
+def _open(name: str, options: ExportOptions) -> tuple[Checkpoint, dict[str, Any], list[str]]:
+    """Gives the checkpoint, the config to build its model from, and notes on that choice."""
+    implementation = options.implementation or "auto"
+    if Path(name).is_file() or (name.lower().endswith(".gguf") and not Path(name).is_dir()):
+        if implementation == "transformers":
+            raise SharkrunError(
+                "--implementation transformers needs a folder with a config.json, not a GGUF file"
+            )
+        implementation = "native"
+    choose = partial(choose_implementation, implementation=implementation)
+    stored = open_checkpoint(name, options.revision, choose)
+
+    def seen_by(settings: dict[str, Any]) -> Checkpoint:
+        return traced(settings).renamed(stored) if ROUTE_KEY in settings else stored
+
+    settings, refusal = choose(stored.config)
+    if _has_own_head(seen_by(settings), describe(Config(settings))):
+        settings, refusal = choose(_untied(stored.config))
+    if ROUTE_KEY not in settings:
+        return stored, settings, []
+    if (options.tensor_parallel or 1) > 1:
+        raise SharkrunError(
+            "--tensor-parallel cannot split a model that is traced from transformers' code: "
+            "export it for one device"
+        )
+    note = "The model is traced from transformers' code"
+    if refusal:
+        note += f", since sharkrun's own file refuses it ({refusal})"
+    return seen_by(settings), settings, [note, *traced(settings).notes()]
 
 
 def _layer_formats(checkpoint: Checkpoint, model: CausalLM, weights: str) -> dict[str, str]:
@@ -167,25 +198,32 @@ def _name_in(checkpoint: Checkpoint, name: str) -> str:
     return next((form for form in forms if form in checkpoint.names), name)
 
 
-def _config_with_true_tying(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Unties a stored head that differs from the embedding, as transformers does."""
-    model = describe(Config(checkpoint.config))
-    head_name = _name_in(checkpoint, f"{model.head.name}.weight")
-    embedding_name = _name_in(checkpoint, f"{model.embedding_name}.weight")
-    if model.is_tied and head_name in checkpoint.names and embedding_name in checkpoint.names:
-        head = checkpoint.tensor(head_name)
-        embedding = checkpoint.tensor(embedding_name)
-        if isinstance(head, torch.Tensor) and isinstance(embedding, torch.Tensor):
-            return checkpoint.config | {"tie_word_embeddings": torch.equal(head, embedding)}
-    return checkpoint.config
+def _has_own_head(checkpoint: Checkpoint, model: CausalLM) -> bool:
+    """Whether a tied model stores a head that is not its embedding. transformers unties those."""
+    names = [_name_in(checkpoint, f"{x}.weight") for x in (model.head.name, model.embedding_name)]
+    if not model.is_tied or not all(name in checkpoint.names for name in names):
+        return False
+    # Digests, so that only one of the two is in memory at a time. A quantised table has none.
+    digests = {table_digest(checkpoint.tensor(name), "f32") for name in names}
+    return len(digests) == 2 and None not in digests
 
 
-def _refuse_unused_tensors(checkpoint: Checkpoint, sources: list[WeightSource]) -> None:
+def _untied(settings: dict[str, Any]) -> dict[str, Any]:
+    untied = settings | {"tie_word_embeddings": False}
+    if isinstance(settings.get("text_config"), dict):
+        untied["text_config"] = _untied(settings["text_config"])
+    return untied
+
+
+def _refuse_unused_tensors(
+    checkpoint: Checkpoint, sources: list[WeightSource], spare: Iterable[str]
+) -> None:
     """Refuses a layer with a tensor that the model does not read: it is some other model's."""
     used = {_name_in(checkpoint, name) for source in sources for name in source.tensors}
     if not used.issubset(checkpoint.names):
         return  # A missing tensor is the better error, and packing reports it.
     layers = tuple({found[0] for name in used if (found := _LAYER_PREFIX.match(name))})
+    used |= {_name_in(checkpoint, name) for name in spare}
     for name in checkpoint.names:
         if name not in used and name.startswith(layers) and not name.endswith(_NOT_WEIGHTS):
             raise SharkrunError(

@@ -181,12 +181,12 @@ def test_a_tied_f16_model_with_a_derived_head_size_and_no_tokenizer(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "unsupported architecture 'mamba'"),
+        ({"model_type": "shark"}, "no causal language model that transformers"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "unsupported architecture"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"rope_parameters": {"rope_type": "wavy", "rope_theta": 1e4}}, "not 'wavy'"),
         ({"rope_parameters": None}, "does not give rope_theta"),
-        ({"hidden_act": "relu"}, "hidden_act"),
+        ({"hidden_act": "wavy"}, "hidden_act"),
         ({"hidden_size": "72"}, "hidden_size must be an integer"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),

@@ -242,7 +242,7 @@ def test_what_would_change_the_numbers_is_refused_by_name(family, changes, messa
     folder = shutil.copytree(saved(family)[0], tmp_path / "model")
     edit_json(folder / "config.json", **changes)
     with pytest.raises(SharkrunError) as caught:
-        uncompiled(folder)
+        uncompiled(folder, implementation="native")
     assert message in str(caught.value)
 
 

@@ -9,6 +9,7 @@ Memory holds a few float copies of one matrix, and one layer's activations, keys
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -33,6 +34,10 @@ from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.quantise import Quantised, Quantiser
 
 _RoundMatrix = Callable[[Tensor | Quantised], Tensor | Quantised]
+
+
+class _Finished(Exception):
+    """Ends the pass at the head, since nothing reads the logits."""
 
 
 def is_calibrated(source: WeightSource) -> bool:
@@ -80,8 +85,8 @@ def calibrate(
                     y = _multiply_halves(op.matrix, inputs, residual, partial(fill_in, shards))
                     return op.epilogue(y, bias, added, residual)
                 fill_in(shards, _rounding_for(op.matrix, inputs))
-            if op.role == "head":  # Nothing reads the logits.
-                return torch.empty(0)
+            if op.role == "head" and not pending:
+                raise _Finished
         if isinstance(op, ops.CacheOp):
             return _with_one_layer_cached(op, *arguments)
         return op.eager(*arguments)
@@ -91,7 +96,8 @@ def calibrate(
     # A CPU with bf16 then multiplies in it, twice as fast. That error is small beside 4 bits'.
     torch.set_float32_matmul_precision("medium")
     try:
-        run_eagerly(model, [each[: model.settings.max_context] for each in sequences] * 2)
+        with suppress(_Finished):
+            run_eagerly(model, [each[: model.settings.max_context] for each in sequences] * 2)
     finally:
         torch.set_float32_matmul_precision(precision)
         tracer.reset(token)

@@ -37,4 +37,4 @@ def per_token(
         returned = function(*(Traced.of(each, [each.size], torch.float32) for each in inputs))
     results = [returned] if isinstance(returned, Tensor) else returned
     outputs = [(node_of(each), "f32" if each.is_floating_point() else "i32") for each in results]
-    return schedule(label, inputs, outputs)
+    return schedule(label, [[each] for each in inputs], outputs)

@@ -27,7 +27,7 @@ class Depends(enum.Flag):
     NOTHING = 0
     PARAMETERS = enum.auto()
     POSITION = enum.auto()
-    ACTIVATIONS = enum.auto()
+    ACTIVATIONS = enum.auto()  # Anything that a kernel computes counts as such.
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ class Apply(Node):
     """One of the op's `FUNCTIONS`, on operands of one size."""
 
     def __init__(self, function: str, operands: Sequence[Node]) -> None:
-        super().__init__(operands[0].size, operands)
+        super().__init__(operands[0].size, operands, Depends.ACTIVATIONS)
         self.function = function
 
 
@@ -151,7 +151,7 @@ class Reduce(Node):
     """One of the op's `REDUCTIONS`, over each `run` consecutive elements."""
 
     def __init__(self, reduction: str, operand: Node, run: int) -> None:
-        super().__init__(operand.size // run, [operand])
+        super().__init__(operand.size // run, [operand], Depends.ACTIVATIONS)
         self.reduction = reduction
         self.run = run
 
@@ -160,7 +160,7 @@ class Join(Node):
     """An array into which each operand is written in turn: a concatenation, or an assignment."""
 
     def __init__(self, size: int, pieces: Sequence[tuple[Node, Layout]]) -> None:
-        super().__init__(size, [node for node, _ in pieces])
+        super().__init__(size, [node for node, _ in pieces], Depends.ACTIVATIONS)
         self.places = [place for _, place in pieces]
 
 

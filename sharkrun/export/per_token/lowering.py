@@ -130,7 +130,10 @@ def _convert(x: Tensor, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
     return x
 
 
-_RULES |= {getattr(aten, name): functools.partial(_apply, name) for name in FUNCTIONS}
+_RULES |= {
+    getattr(aten, name): functools.partial(_apply, name)
+    for name in FUNCTIONS.keys() - {"gelu_tanh"}
+}
 _RULES |= {getattr(aten, name): functools.partial(_reduce, name) for name in ("sum", "amax")}
 
 # Element by element.
@@ -141,6 +144,37 @@ def _add(a: Tensor, b: Any, alpha: float = 1) -> Tensor:
     if torch.result_type(a, b) == torch.bool:
         return _apply("maximum", a, b)
     return _apply("add", a, b if alpha == 1 else b * alpha)
+
+
+@_rule(aten.mul)
+def _mul(a: Tensor, b: Any) -> Tensor:
+    if not isinstance(b, Tensor):
+        return a if b == 1 else _apply("mul", a, b)
+    if not (a.is_complex() and b.is_complex()):
+        return _apply("mul", a, b)
+    a_real, a_imag = torch.view_as_real(a).unbind(-1)
+    b_real, b_imag = torch.view_as_real(b).unbind(-1)
+    parts = [a_real * b_real - a_imag * b_imag, a_real * b_imag + a_imag * b_real]
+    return torch.view_as_complex(torch.stack(parts, -1))
+
+
+class _Complex(Unsupported):
+    """Complex numbers, as some rotary embeddings use. They can be multiplied, and nothing else."""
+
+    def __init__(self, pairs: Node) -> None:
+        super().__init__(pairs.size // 2, "computes with complex numbers")
+        self.pairs = pairs
+
+
+@_rule(aten.view_as_complex)
+def _view_as_complex(x: Tensor) -> Tensor:
+    return _new(_Complex(node_of(x)), x.shape[:-1])
+
+
+@_rule(aten.view_as_real)
+def _view_as_real(x: Tensor) -> Tensor:
+    node = node_of(x)
+    return _new(node.pairs, [*x.shape, 2]) if isinstance(node, _Complex) else NotImplemented
 
 
 @_rule(aten.div)
@@ -177,7 +211,7 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
 @_rule(aten.gelu)
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
-        return x / (1 + (x * (x * x * 0.044715 + 1) * -math.sqrt(8 / math.pi)).exp())
+        return _apply("gelu_tanh", x)
     return x * 0.5 * (1 + (x * math.sqrt(0.5)).erf())
 
 
@@ -195,6 +229,7 @@ def _on_conditions(rule: _Rule) -> _Rule:
 _RULES |= {
     aten.sub: lambda a, b, alpha=1: _apply("sub", a, b if alpha == 1 else b * alpha),
     aten.rsub: lambda a, b, alpha=1: _apply("sub", b, a if alpha == 1 else a * alpha),
+    torch.ops.prims.convert_element_type: _convert,
     aten.neg: lambda x: x * -1,
     aten.reciprocal: lambda x: _apply("div", 1, x),
     aten.rsqrt: lambda x: _apply("div", 1, x.sqrt()),

@@ -10,6 +10,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -30,12 +31,18 @@ from sharkrun.export.per_token.graph import (
 )
 
 MAX_TABLE = 64  # A constant that is no arithmetic progression is written element by element.
-_COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "silu")  # Stored before a broadcast.
+# The results of these are stored before they are broadcast.
+_COSTLY = ("exp", "expm1", "log", "log1p", "tanh", "erf", "silu", "gelu_tanh")
 
 
-def schedule(name: str, inputs: Sequence[Node], outputs: Sequence[tuple[Node, str]]) -> PerToken:
-    """Compiles the nodes between `inputs` and `outputs`, which come with their element types."""
-    order = ancestors([node for node, _ in outputs], set(inputs))
+def schedule(
+    name: str, inputs: Sequence[Sequence[Node]], outputs: Sequence[tuple[Node, str]]
+) -> PerToken:
+    """Compiles the nodes between `inputs` and `outputs`, which come with their element types.
+
+    Each of `inputs` is an argument, which holds its nodes one after another.
+    """
+    order = ancestors([node for node, _ in outputs], set(itertools.chain(*inputs)))
     for node in order:
         if isinstance(node, Unsupported):
             raise Untraceable(node.reason)
@@ -65,14 +72,17 @@ class _NoStrides(Exception):
 class _Program:
     def __init__(
         self,
-        inputs: Sequence[Node],
+        inputs: Sequence[Sequence[Node]],
         outputs: Sequence[tuple[Node, str]],
         order: list[Node],
         copied_views: set[Node],
     ) -> None:
         self.inputs = inputs
         self.outputs = outputs
-        self.buffers = {node: buffer for buffer, node in enumerate(inputs)}
+        self.buffers: dict[Node, tuple[int, int]] = {}  # A buffer, and an offset in it.
+        for buffer, nodes in enumerate(inputs):
+            offsets = itertools.accumulate((node.size for node in nodes), initial=0)
+            self.buffers |= {node: (buffer, at) for node, at in zip(nodes, offsets, strict=False)}
         self.scratch: list[int] = []
         self.loops: list[Loop] = []
         # An f32 result is computed in its own buffer. Any other is copied there at the end.
@@ -87,13 +97,13 @@ class _Program:
                     self.scratch.append(node.size)
                 buffer = in_place.get(node, len(inputs) + len(outputs) + len(self.scratch) - 1)
                 self._compute(node, buffer)
-                self.buffers[node] = buffer
+                self.buffers[node] = (buffer, 0)
         for buffer, (node, _) in enumerate(outputs, len(inputs)):
-            if self.buffers[node] != buffer:
+            if self.buffers[node] != (buffer, 0):
                 self._add_loop(node, buffer, Layout.whole(node.size))
 
     def op(self, name: str) -> PerToken:
-        widths = tuple(node.size for node in self.inputs)
+        widths = tuple(sum(node.size for node in nodes) for nodes in self.inputs)
         outputs = tuple((node.size, element) for node, element in self.outputs)
         return PerToken(name, widths, outputs, tuple(self.scratch), tuple(self.loops))
 
@@ -156,7 +166,7 @@ def _needs_buffer(node: Node, ways: set[tuple[object, ...]]) -> bool:
 class _Body:
     """One loop's expression, and the coarsest nest in which all its layouts have strides."""
 
-    def __init__(self, buffers: dict[Node, int], root: Node, target: Layout) -> None:
+    def __init__(self, buffers: dict[Node, tuple[int, int]], root: Node, target: Layout) -> None:
         self._buffers = buffers
         self._edges = {1, root.size} | _edges(target)  # The products of the innermost axes' sizes.
         # An entry is a number, a call, or a buffer (None for an index itself) with a layout.
@@ -195,7 +205,8 @@ class _Body:
     def _add(self, node: Node, layout: Layout) -> int:
         entry: float | Call | tuple[int | None, Layout]
         if node in self._buffers:
-            entry = (self._buffers[node], layout)
+            buffer, offset = self._buffers[node]
+            entry = (buffer, replace(layout, offset=layout.offset + offset))
         elif isinstance(node, View):
             return self._visit(node.operands[0], self._compose(node, layout))
         elif isinstance(node, Apply):

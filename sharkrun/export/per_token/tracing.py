@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._C._functorch import is_batchedtensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
@@ -33,11 +34,13 @@ from sharkrun.export.per_token.graph import (
 )
 
 aten = torch.ops.aten
-_UNINITIALISED = (aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty)
-_READS_ONLY_A_SHAPE = (
-    *(aten.zeros_like, aten.ones_like, aten.full_like, aten.empty_like),
-    *(aten.new_zeros, aten.new_ones, aten.new_full, aten.new_empty),
-)
+# The ops that fill a new tensor, and with what. None stands for their last argument.
+_FILLS = {
+    **dict.fromkeys([aten.empty, aten.empty_strided, aten.empty_like, aten.new_empty], 0),
+    **dict.fromkeys([aten.zeros, aten.zeros_like, aten.new_zeros], 0),
+    **dict.fromkeys([aten.ones, aten.ones_like, aten.new_ones], 1),
+    **dict.fromkeys([aten.full, aten.full_like, aten.new_full], None),
+}
 
 
 @dataclass(eq=False)
@@ -107,12 +110,15 @@ class _Geometry(NamedTuple):
 
     def on(self, flat: Tensor) -> Tensor:
         """Views a flat tensor, which may be one that `torch.vmap` has batched."""
-        if Layout.merged(self.shape, self.strides, self.offset) == Layout.whole(len(flat)):
-            return flat.reshape(self.shape)
-        return flat.clone().as_strided(self.shape, self.strides, self.offset)
+        if is_batchedtensor(flat):
+            return flat[Layout(self.shape, self.strides, self.offset).indexes()].reshape(self.shape)
+        if flat.stride() == (0,):
+            return flat[0].expand(self.shape)
+        flat = flat.contiguous()
+        return flat.as_strided(self.shape, self.strides, self.offset + flat.storage_offset())
 
 
-class _Call:
+class Call:
     """A call of a torch op, with the geometry of each tensor in place of the tensor."""
 
     def __init__(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -166,12 +172,16 @@ class Tracer(TorchDispatchMode):
     """While it is active, torch's ops give `Traced` tensors."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._deferred: dict[Any, Deferred] = {}  # So that layers share what they each compute.
 
     def lower(self, function: Any, args: Any, kwargs: Any, like: Any) -> Any:
         """Records an op on activations. `like` has meta tensors in the form of its results."""
         raise NotImplementedError
+
+    def compute(self, call: Call, values: list[Tensor]) -> Any:
+        """Makes a call on constants."""
+        return call.run(*values)
 
     def decide(self, node: Node) -> Any:
         """Returns the one value of a node that is not constant, for Python to branch on."""
@@ -181,9 +191,10 @@ class Tracer(TorchDispatchMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         with torch._C.DisableTorchFunction():  # noqa: SLF001
-            return self._record(function, args, kwargs or {})
+            return self.record(function, args, kwargs or {})
 
-    def _record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def record(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Gives the results of any op."""
         packet = function.overloadpacket
         if function.has_kernel_for_dispatch_key(torch.DispatchKey.CompositeImplicitAutograd):
             with self:  # torch does this itself, except in code that a rule runs.
@@ -192,20 +203,22 @@ class Tracer(TorchDispatchMode):
             raise Untraceable(f"draws random numbers with {function}")
         if function._schema.is_mutable:  # noqa: SLF001
             return self._assign(function, args, kwargs)
-        call = _Call(function, args, kwargs)
+        call = Call(function, args, kwargs)
         if packet is aten.lift_fresh:  # As in `torch.tensor`.
             call.tensors[0].contents.is_writable = True
             return call.tensors[0]
-        if function.is_view or packet is aten._unsafe_view:  # noqa: SLF001
+        is_view = function.is_view or packet is aten._unsafe_view  # noqa: SLF001
+        if is_view and packet not in (aten.view_as_real, aten.view_as_complex):
             return tree_map(functools.partial(_alias, call.tensors[0]), call.meta_results())
         nodes = [each.contents.node for each in call.tensors]
-        if packet in _READS_ONLY_A_SHAPE:
-            like = args[0]
-            with_no_values = torch.zeros((), dtype=like.dtype).expand(like.shape)
-            return _constants(function, function(with_no_values, *args[1:], **kwargs))
+        if packet in _FILLS:
+            like = Call(function, args, kwargs | {"device": "meta"}).meta_results()
+            fill = args[-1] if _FILLS[packet] is None else _FILLS[packet]
+            values = torch.tensor(fill, dtype=like.dtype).expand(like.numel())  # It may be huge.
+            return Traced.of(Constant(values), like.shape, like.dtype)
         if all(isinstance(node, Constant) for node in nodes):
-            values = [node.values for node in nodes if isinstance(node, Constant)]
-            return _constants(function, call.run(*values))
+            storages = [node.values for node in nodes if isinstance(node, Constant)]
+            return tree_map(_constant, self.compute(call, storages))
         if packet is aten.equal:
             with self:
                 return args[0].shape == args[1].shape and bool(torch.eq(*args).all())
@@ -214,9 +227,11 @@ class Tracer(TorchDispatchMode):
         like = call.meta_results()
         if any(Depends.ACTIVATIONS in node.depends for node in nodes):
             return self.lower(function, args, kwargs, like)
-        return self._defer(call, nodes, like)
+        return self.defer(call, like)
 
-    def _defer(self, call: _Call, nodes: list[Node], like: Any) -> Any:
+    def defer(self, call: Call, like: Any) -> Any:
+        """Records an op that no activation affects."""
+        nodes = [each.contents.node for each in call.tensors]
         operands = tuple(_identity(node) for node in nodes)
         results = []
         for index, meta in enumerate(tree_leaves(like)):
@@ -266,12 +281,7 @@ def _alias(base: Traced, like: Tensor) -> Traced:
     return base.alias(like.shape, like.stride(), int(like.storage_offset()))
 
 
-def _constants(function: Any, results: Any) -> Any:
-    def constant(value: Any) -> Any:
-        if not isinstance(value, Tensor):
-            return value
-        if function.overloadpacket in _UNINITIALISED:
-            value = torch.zeros(value.shape, dtype=value.dtype)
-        return Traced.of(Constant(value.contiguous()), value.shape, value.dtype)
-
-    return tree_map(constant, results)
+def _constant(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return Traced.of(Constant(value.contiguous()), value.shape, value.dtype)

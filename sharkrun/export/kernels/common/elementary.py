@@ -47,6 +47,11 @@ def erf(workgroup: Workgroup, x: Value) -> Value:
     return (x < 0.0).where(tail - 1.0, 1.0 - tail)
 
 
+def gelu_tanh(workgroup: Workgroup, x: Value) -> Value:
+    z = x * (workgroup.fma(x * x, 0.044715, 1.0) * -math.sqrt(8 / math.pi))
+    return x / (1.0 + workgroup.exp(z))
+
+
 def functions(workgroup: Workgroup) -> dict[str, Callable[..., Value]]:
     """Returns an emitter for each of the op's `FUNCTIONS`."""
     one = workgroup.kernel.constant(1.0, F32)
@@ -71,4 +76,5 @@ def functions(workgroup: Workgroup) -> dict[str, Callable[..., Value]]:
         "tanh": lambda x: tanh(workgroup, x),
         "erf": lambda x: erf(workgroup, x),
         "silu": lambda x: x / (1.0 + workgroup.exp(x * -1.0)),
+        "gelu_tanh": lambda x: gelu_tanh(workgroup, x),
     }

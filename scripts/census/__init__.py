@@ -1,0 +1,1 @@
+"""Exports a small random model of every causal type in transformers, through its own code."""
