@@ -80,5 +80,6 @@ def mixer_cases(order):
         "heads_apart": Case(heads.ByHead(3, 4, 19), [(x,)], {0: 1}, 0),
         "heads_together": Case(heads.ByToken(3), [(torch.randn(15, 19), x)], {0: 1, 1: 1}, 0),
         "heads_multiply": Case(heads.MultiplyByHead(), [(x[:, :25], x, 2)], {0: 1, 1: 1}, 0),
+        "group_seven": Case(experts.Group(7), [(many_choices % 7,)], {0: 1}, 0),
         "group_many": Case(experts.Group(512), [(many_choices,)], {0: 1}, 0),
     }

@@ -129,7 +129,10 @@ class Kernel(Builder):
         """Allocates workgroup memory: shared memory on a GPU, and thread scratch on a CPU."""
         space = "#gpu.address_space<workgroup>" if self.threads else "#iree_codegen.workgroup_local"
         name = self.fresh(INDEX).name
-        memref = f"memref<{size}x{element}, {space}>"
+        # LLVM may widen the loads of an array's last elements to a whole 16 bytes.
+        per_load = max(128 // (element.bits * max(element.lanes, 1)), 1)
+        padding = -size % per_load if self.threads else 0
+        memref = f"memref<{size + padding}x{element}, {space}>"
         alignment = "" if self.threads else "alignment = 64 "
         self._prologue.append(f"{name} = memref.alloc() {alignment}: {memref}")
         return Buffer(self, name, element, (size,), memref)
