@@ -4,6 +4,7 @@ Each step is a module that takes its inputs and the state of the pass. A layer h
 attention: it has the steps since the last attention, and the last layer also has those that follow.
 """
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from sharkrun.export.nn.linear import Linear, Projection
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import Weighted, WeightSource
 from sharkrun.export.ops import experts
+from sharkrun.export.per_token import per_token
 from sharkrun.export.per_token.graph import Node
 from sharkrun.export.transformers_route.calls import (
     Attend,
@@ -114,8 +116,15 @@ class _Program(_Weights):
         return self._op(*inputs, *self.arguments())
 
 
+@functools.cache
+def _repeater(width: int) -> ops.PerToken:
+    return per_token(lambda _, gains: gains, width, width, label="repeat_gains")
+
+
 class _Matrix(Projection):
     """A product that adapters cannot change. Its norm's gains are a computed weight."""
+
+    norm: Tensor
 
     def __init__(self, operation: Operation) -> None:
         call = operation.call
@@ -133,9 +142,11 @@ class _Matrix(Projection):
         self.num_experts = call.num_experts or 1
         self.norm_epsilon = operation.epsilon
         self._norm_source = _source([operation.weight]) if operation.weight else None
+        self._for_each_row = _repeater(call.inputs)
 
     def fused_gains(self, x: Tensor, context: ForwardContext) -> Tensor | None:
-        return getattr(self, "norm", None)
+        """Only adapters' ops ask, and they take a row of gains for each token."""
+        return self._for_each_row(x, self.norm) if self._norm_source else None
 
     def forward(self, x: Tensor, context: ForwardContext, residual: Tensor | None = None) -> Tensor:
         return self.multiply(x, residual=residual)
