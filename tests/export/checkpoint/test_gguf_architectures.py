@@ -112,6 +112,12 @@ def test_an_early_deepseek_file_gives_its_models_logits(path):
     assert_matches(uncompiled(early_deepseek(path)), saved("deepseek2")[1])
 
 
+def test_granite_3_has_no_keys_for_mamba_or_a_shared_expert(path):
+    absent = [key for key in CASES["granite"].keys if key.startswith(("ssm.", "expert_"))]
+    write_case(path, "granite", keys=dict.fromkeys(absent))
+    assert_matches(uncompiled(path), saved("granite")[1])
+
+
 def test_a_deepseek_file_with_no_groups_says_so(path):
     keys = dict.fromkeys(["expert_group_count", "expert_group_used_count", "expert_gating_func"])
     checkpoint = opened(write_case(path, "deepseek2", keys=keys))

@@ -81,6 +81,19 @@ def test_a_converted_model_gives_the_logits_of_transformers(converted, case, var
     assert_matches(uncompiled(converted / f"{case}-{variant}.gguf"), saved(case)[1])
 
 
+# llama.cpp cannot open the deepseek2 case: only at certain depths may it have no q_lora_rank.
+@pytest.mark.parametrize("case", [case for case in CASES if case != "deepseek2"])
+def test_a_quantised_model_keeps_its_blocks(converted, case, tmp_path):
+    path = tmp_path / "model.gguf"
+    call(SOURCE / "build/bin/llama-quantize", converted / f"{case}-plain.gguf", path, "Q4_K_M")
+    kept = uncompiled(path)
+    assert case == "gpt2" or not [note for note in kept.notes if "rounded again" in note]
+    got = torch.tensor(kept.known_answer.logits)
+    want = torch.tensor(uncompiled(path, weights="f32").known_answer.logits)
+    tolerance = 0.05 if case == "gpt2" else 1e-5  # GPT-2's matrices are rounded again.
+    assert (got - want).norm() < tolerance * want.norm()
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_stand_in_writes_what_the_converter_does(converted, case, tmp_path):
     real = converted / f"{case}-plain.gguf"
