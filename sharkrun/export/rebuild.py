@@ -11,6 +11,7 @@ from sharkrun.bundle.manifest import Manifest
 from sharkrun.errors import SharkrunError
 from sharkrun.export.assemble import ModelSource, WeightLoader
 from sharkrun.export.compiler.target_names import parse_target
+from sharkrun.export.models import ROUTE_KEY
 from sharkrun.export.nn.weighted import WeightSource, numbered_names
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.source import NOTHING_TO_CALIBRATE
@@ -91,6 +92,12 @@ def _refuse_changes_to_weights(vmfb: str, old: Manifest, options: ExportOptions)
         raise SharkrunError(
             f"{vmfb} has {old.weights} weights, which a rebuild keeps: "
             f"for {options.weights}, export {old.source} again"
+        )
+    implementation = "transformers" if ROUTE_KEY in old.config else "native"
+    if options.implementation not in (None, "auto", implementation):
+        raise SharkrunError(
+            f"{vmfb} has --implementation {implementation}, which a rebuild keeps: "
+            f"for {options.implementation}, export {old.source} again"
         )
     if options.tensor_parallel not in (None, old.num_devices):
         raise SharkrunError(
