@@ -5,7 +5,8 @@ through the rounded ones. So a matrix is rounded for the inputs that the rounded
 give. One whose op adds the residual is first corrected for their errors (`correction`).
 Experts' rows are not in halves, so both copies go through their rounded matrices.
 
-Memory holds a few float copies of one matrix, and one layer's activations, keys and values.
+Memory holds a few float copies of one matrix, and one layer's activations, keys and values. If
+layers share keys and values, it holds those of all layers.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -32,6 +33,7 @@ from sharkrun.export.ops.norm import rms_norm
 from sharkrun.export.weights.gptq import GuidedRounding
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.quantise import Quantised, Quantiser
+from sharkrun.scheduling.cache_specs import SHARED
 
 _RoundMatrix = Callable[[Tensor | Quantised], Tensor | Quantised]
 
@@ -67,6 +69,7 @@ def calibrate(
         if is_calibrated(source):
             pending[id(first_shard)] = name, source
     count = len(pending)
+    shares_pages = any(spec.kind == SHARED for spec in model.cache_specs)
 
     def fill_in(shards: Sequence[Tensor], round_matrix: _RoundMatrix) -> None:
         name, source = pending.pop(id(shards[0]))
@@ -87,7 +90,7 @@ def calibrate(
                 fill_in(shards, _rounding_for(op.matrix, inputs))
             if op.role == "head" and not pending:
                 raise _Finished
-        if isinstance(op, ops.CacheOp):
+        if isinstance(op, ops.CacheOp) and not shares_pages:
             return _with_one_layer_cached(op, *arguments)
         return op.eager(*arguments)
 
