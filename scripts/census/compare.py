@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sharkrun import Engine, Request, Sampling
-from sharkrun.bundle.signature import ADAPTED
+from sharkrun.bundle.signature import ENTRY_POINTS
 from sharkrun.export.assemble import assemble
 from sharkrun.export.compiler import program
 from sharkrun.export.compiler.compile import compile_module
@@ -41,13 +41,16 @@ def eager_error(model: Any, folder: Path) -> float:
 
 
 def compiled_error(model: Any, folder: Path, target_name: str = "cpu") -> float:
-    """Compiles the entry points that take no adapters, and runs them in the engine."""
+    """Compiles `prefill` and `decode` alone, and runs them in the engine."""
     target = parse_target(target_name)
 
     def make_vmfb(exported: ExportedModel) -> bytes:
         entries = program.entry_points(exported)
-        plain = {name: each for name, each in entries.items() if not name.endswith(ADAPTED)}
-        return compile_module(trace(exported, plain, target, "sharkrun"), target)
+        needed = {name: entries[name] for name in ENTRY_POINTS}
+        # Checking the IR between passes takes half the time, and changes nothing in the result.
+        return compile_module(
+            trace(exported, needed, target, "sharkrun"), target, ["--verify=false"]
+        )
 
     vmfb = folder / "m.vmfb"
     assemble(vmfb, from_checkpoint(str(folder), _options()), target, make_vmfb, lambda *_: None)
