@@ -37,7 +37,7 @@ from sharkrun.export.transformers_route.names import RenamedCheckpoint
 from sharkrun.export.transformers_route.plan import Plan, make_plan
 from sharkrun.export.transformers_route.proof import prove
 from sharkrun.export.transformers_route.recording import record
-from sharkrun.export.transformers_route.reference import Reference, quietly
+from sharkrun.export.transformers_route.reference import Reference, quietly, refusing_failures
 
 
 class Route(NamedTuple):
@@ -75,7 +75,13 @@ def route(settings: Mapping[str, Any]) -> Route:
 
 @functools.lru_cache(maxsize=2)  # One export describes its model several times.
 def _route(settings: str) -> Route:
-    with quietly(), torch.no_grad(), torch.device("cpu"), torch.random.fork_rng(devices=[]):
+    with (
+        quietly(),
+        refusing_failures("cannot be traced"),
+        torch.no_grad(),
+        torch.device("cpu"),
+        torch.random.fork_rng(devices=[]),
+    ):
         torch.manual_seed(0)
         reference = Reference(json.loads(settings))
         recording = record(reference)

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from sharkrun.errors import SharkrunError
 from sharkrun.export import ops
+from sharkrun.export.kernels.dsl.workgroup import LOWEST
 from sharkrun.export.nn.attention import Heads, PagedMixer
 from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.decoder import CausalLM, DecoderLayer
@@ -41,7 +43,7 @@ from sharkrun.export.transformers_route.deferred import (
 )
 from sharkrun.export.transformers_route.fusion import Operation
 from sharkrun.export.transformers_route.plan import Plan, Program, Step, Table
-from sharkrun.export.transformers_route.reference import Reference
+from sharkrun.export.transformers_route.reference import MAX_CONSTANT, Reference
 from sharkrun.scheduling.cache_specs import SHARED, CacheSpec
 
 
@@ -62,9 +64,14 @@ class _Computed(WeightSource):
         yield self.convert(lambda name: read(name).float())
 
 
+def _finite(values: Tensor) -> Tensor:
+    """Vulkan need not honour infinities, so kernels get the largest floats instead."""
+    return values.float().clamp(LOWEST, -LOWEST)
+
+
 def _source(nodes: Sequence[Node]) -> WeightSource:
     def convert(read: Read = no_parameters) -> Tensor:
-        return torch.cat([evaluate(node, read).float() for node in nodes])
+        return torch.cat([_finite(evaluate(node, read)) for node in nodes])
 
     return _Computed(parameters_in(nodes), convert)
 
@@ -96,9 +103,14 @@ class _Table(Weighted):
         tensors = parameters_in([self._node])
         # A learned table is kept whole, since a rebuild cannot compute more of it.
         count = self._max_context if tensors else settings.max_context
+        if count * self._node.size > MAX_CONSTANT:
+            raise SharkrunError(
+                f"this model has a table of {self._node.size} numbers for each position, which is "
+                f"too large for {count}: give --max-context {MAX_CONSTANT // self._node.size} or less"
+            )
 
         def convert(read: Read = no_parameters) -> Tensor:
-            return tabulate(self._node, read, torch.arange(count)).float()
+            return _finite(tabulate(self._node, read, torch.arange(count)))
 
         self.add_weight("table", (count, self._node.size), _Computed(tensors, convert))
 

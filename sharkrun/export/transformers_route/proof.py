@@ -25,7 +25,7 @@ from sharkrun.export.transformers_route.fusion import Operation
 from sharkrun.export.transformers_route.lengths import NUM_TOKENS
 from sharkrun.export.transformers_route.plan import Plan, Program, Table
 from sharkrun.export.transformers_route.recording import Recording
-from sharkrun.export.transformers_route.reference import Reference, refusing_failures
+from sharkrun.export.transformers_route.reference import MAX_CONSTANT, Reference, refusing_failures
 from sharkrun.export.weights.floats import Float32
 from sharkrun.export.weights.packing import Matrix
 
@@ -63,6 +63,8 @@ def _stand_in(like: Tensor, is_used: bool) -> Tensor:
     """Gives random values, which are positive as some must be. A matrix needs none."""
     if is_used and not like.is_floating_point():
         raise Untraceable("has integer tensors in its checkpoint")
+    if is_used and like.numel() > MAX_CONSTANT:
+        raise Untraceable(f"has a table of {like.numel():,} elements, of at most {MAX_CONSTANT:,}")
     if is_used or (like.ndim <= 1 and like.is_floating_point()):
         return torch.rand(like.shape) + 0.5
     return torch.zeros((), dtype=like.dtype).expand(like.shape)

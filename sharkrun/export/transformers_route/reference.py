@@ -21,7 +21,7 @@ from sharkrun.export.per_token import Untraceable
 
 EXPERTS_IMPLEMENTATION = "sharkrun"
 MAX_MODULES = 200_000
-MAX_CONSTANT = 1 << 28  # Elements of a buffer, or of any tensor that the code computes from them.
+MAX_CONSTANT = 1 << 28  # Elements of a buffer, of a table, or of a constant that the code makes.
 
 # These can name code to fetch, or say how weights are stored, which is the checkpoint's business.
 _DROPPED = re.compile(r".*_implementation(_\w+)?|auto_map|quantization_config|(torch_)?dtype")
