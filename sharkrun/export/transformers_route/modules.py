@@ -106,7 +106,7 @@ class _Table(Weighted):
         if count * self._node.size > MAX_CONSTANT:
             raise SharkrunError(
                 f"this model has a table of {self._node.size} numbers for each position, which is "
-                f"too large for {count}: give --max-context {MAX_CONSTANT // self._node.size} or less"
+                f"too many for {count}: give --max-context {MAX_CONSTANT // self._node.size}"
             )
 
         def convert(read: Read = no_parameters) -> Tensor:
