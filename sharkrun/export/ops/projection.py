@@ -54,7 +54,9 @@ class Project(Op):
         experts, offsets = ([0], [0]) if groups is None else groups.T.tolist()
         runs = zip(experts, x.tensor_split(offsets[1:]), strict=True)
         used = [(expert, rows) for expert, rows in runs if len(rows)]
-        y = torch.cat([self.matrix.multiply(rows, *shards, expert=n) for n, rows in used])
+        y = x.new_empty(len(x), self.matrix.outputs * (2 if self.matrix.gated else 1))
+        for (expert, rows), out in zip(used, y.split([len(rows) for _, rows in used]), strict=True):
+            out.copy_(self.matrix.multiply(rows, *shards, expert=expert))
         if bias is not None:
             by_expert = bias.view(self.matrix.count, -1)
             bias = torch.cat([by_expert[expert].expand(len(rows), -1) for expert, rows in used])

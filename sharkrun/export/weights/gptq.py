@@ -35,22 +35,24 @@ class GuidedRounding:
 
     def __init__(self, format: Quantiser, inputs: Tensor) -> None:
         self._format = format
-        inputs = self._padded(inputs).nan_to_num(0, 0, 0)
-        self._factors = [_factor(part) for part in self._split(inputs)]
+        parts = self._split(self._padded(inputs))
+        self._factors = [_factor(part.nan_to_num(0, 0, 0)) for part in parts]
 
     def __call__(self, weight: Tensor) -> Quantised:
         """Rounds [outputs, inputs]. The result's inputs are padded to whole blocks."""
         pieces = []
         for rows in weight.split(_MAX_OUTPUTS):
-            parts = zip(self._split(self._padded(rows.float())), self._factors, strict=True)
-            codes, scales = zip(*(self._round(*each) for each in parts), strict=True)
+            parts = zip(self._split(self._padded(rows)), self._factors, strict=True)
+            rounded_parts = (self._round(part.float(), factors) for part, factors in parts)
+            codes, scales = zip(*rounded_parts, strict=True)
             pieces.append(Quantised(torch.cat(codes, 1), torch.cat(scales, 1), self._format))
         rounded = self._format.stack(pieces)
         assert isinstance(rounded, Quantised)
         return rounded
 
     def _padded(self, rows: Tensor) -> Tensor:
-        return pad(rows, (0, -rows.shape[1] % self._format.block_size))
+        missing = -rows.shape[1] % self._format.block_size
+        return pad(rows, (0, missing)) if missing else rows
 
     def _split(self, rows: Tensor) -> list[Tensor]:
         """Cuts the inputs into nearly equal parts, of whole blocks."""

@@ -105,13 +105,15 @@ class Matrix:
 
     def multiply(self, x: Tensor, *shards: Tensor, expert: int = 0) -> Tensor:
         """Maps [rows, inputs] to [rows, outputs], or to the gate's outputs and then the up's."""
-        products = []
-        end = (expert + 1) * self.num_tiles
-        for first in range(expert * self.num_tiles, end, _TILES_AT_ONCE):
-            tiles = self._dequantise(_rows(shards, first, min(_TILES_AT_ONCE, end - first)))
-            products.append(linear(x, tiles.flatten(0, 1)))
+        # Small results that were allocated between the temporaries would keep those from being
+        # reused, and the heap would grow to the size of the matrix in f32.
+        y = x.new_empty(len(x), self.num_tiles * TILE)
+        for index, out in enumerate(y.split(_TILES_AT_ONCE * TILE, 1)):
+            first = expert * self.num_tiles + index * _TILES_AT_ONCE
+            tiles = _rows(shards, first, out.shape[1] // TILE)
+            out.copy_(linear(x, self._dequantise(tiles).flatten(0, 1)))
         num_matrices = 2 if self.gated else 1
-        y = torch.cat(products, 1).unflatten(1, (-1, num_matrices, TILE)).transpose(1, 2).flatten(2)
+        y = y.unflatten(1, (-1, num_matrices, TILE)).transpose(1, 2).flatten(2)
         return y[..., : self.outputs].flatten(1)
 
     def look_up(self, columns: Tensor, *shards: Tensor) -> Tensor:
