@@ -35,6 +35,7 @@ from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.quantise import Quantised, Quantiser
 from sharkrun.scheduling.cache_specs import SHARED
 
+_AT_ONCE = 1024  # Tokens, and outputs. It bounds the size of temporaries.
 _RoundMatrix = Callable[[Tensor | Quantised], Tensor | Quantised]
 
 
@@ -85,8 +86,8 @@ def calibrate(
             if id(shards[0]) in pending:
                 inputs = x if norm is None else rms_norm(x, norm, op.norm_epsilon)
                 if groups is None and op.role != "head":
-                    y = _multiply_halves(op.matrix, inputs, residual, partial(fill_in, shards))
-                    return op.epilogue(y, bias, added, residual)
+                    terms = bias, added, residual
+                    return _project_halves(op, inputs, terms, partial(fill_in, shards))
                 fill_in(shards, _rounding_for(op.matrix, inputs))
             if op.role == "head" and not pending:
                 raise _Finished
@@ -114,25 +115,41 @@ def _rounding_for(matrix: Matrix, inputs: Tensor) -> _RoundMatrix:
     return lambda weight: rounding(weight) if isinstance(weight, Tensor) else weight
 
 
-def _multiply_halves(
-    matrix: Matrix, inputs: Tensor, residual: Tensor | None, fill_in: Callable[[_RoundMatrix], None]
+def _project_halves(
+    op: ops.Project,
+    inputs: Tensor,
+    terms: Sequence[Tensor | None],
+    fill_in: Callable[[_RoundMatrix], None],
 ) -> Tensor:
-    """Fills a matrix in. Multiplies one half by its float weights, and one by the rounded ones."""
+    """Fills a matrix in. Projects one half with its float weights, and one with the rounded ones.
+
+    `terms` are the op's bias, added term and residual.
+    """
+    bias, added, residual = terms
     float_inputs, rounded_inputs = inputs.chunk(2)
-    products = []
+    weights = []
 
     def round_matrix(weight: Tensor | Quantised) -> Tensor | Quantised:
-        floats = weight.float()[:, : matrix.inputs]
-        exact = linear(float_inputs, floats)
+        weights.append(weight)
         if residual is not None and isinstance(weight, Tensor):
             float_residual, rounded_residual = residual.chunk(2)
-            weight = corrected(floats, rounded_inputs, exact + (float_residual - rounded_residual))
-        rounded = _rounding_for(matrix, rounded_inputs)(weight)
-        products.extend([exact, linear(rounded_inputs, rounded.float()[:, : matrix.inputs])])
-        return rounded
+            targets = _multiply(float_inputs, weight) + (float_residual - rounded_residual)
+            weight = corrected(weight.float(), rounded_inputs, targets)
+        weights.append(_rounding_for(op.matrix, rounded_inputs)(weight))
+        return weights[-1]
 
     fill_in(round_matrix)
-    return torch.cat(products)
+    outputs = inputs.new_empty(len(inputs), op.matrix.outputs)
+    for weight, half in zip(weights, torch.arange(len(inputs)).chunk(2), strict=True):
+        for rows in half.split(_AT_ONCE):
+            own_terms = (None if each is None else each[rows] for each in (added, residual))
+            outputs[rows] = op.epilogue(_multiply(inputs[rows], weight), bias, *own_terms)
+    return outputs
+
+
+def _multiply(x: Tensor, weight: Tensor | Quantised) -> Tensor:
+    pieces = (weight[start : start + _AT_ONCE] for start in range(0, weight.shape[0], _AT_ONCE))
+    return torch.cat([linear(x, each.float()[:, : x.shape[1]]) for each in pieces], 1)
 
 
 def _model_over(

@@ -433,3 +433,11 @@ def test_a_family_computes_with_codes_what_it_does_with_their_values(tmp_path, f
         )
         answers.append(assembled(tmp_path / "a.vmfb", source).known_answer.logits)
     torch.testing.assert_close(*answers, atol=1e-4, rtol=0)
+
+
+def test_a_model_that_is_traced_from_transformers_keeps_its_codes_too(tmp_path):
+    model = random_llama()
+    folder = write_model(tmp_path, model, MODEL_MAKERS["gptq-order"]())
+    source = from_checkpoint(folder, ExportOptions(kv="f32", implementation="transformers"))
+    assert "7 GPTQ matrices are kept exactly" in source.notes
+    assert_computes(assembled(tmp_path / "a.vmfb", source), model)
