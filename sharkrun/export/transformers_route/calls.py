@@ -31,6 +31,7 @@ from sharkrun.export.transformers_route.reference import (
 )
 
 _MASK_STRIDES = (0, 0, 2, 1)  # It takes little memory, and a transpose shows.
+_TRANSPOSES = (Tensor.t, Tensor.T.__get__)  # type: ignore[attr-defined]
 # Arguments of attention that say nothing beyond the mask, or that models only pass along.
 _IDLE_ARGUMENTS = {
     *("sliding_window", "is_causal", "position_ids", "use_cache", "dropout", "return_dict"),
@@ -159,6 +160,9 @@ class Run(ABC):
             )
             return output.logits.reshape(self.num_tokens, -1)
 
+    def is_stored(self, tensor: Tensor) -> bool:
+        return tensor in self._names
+
     def embedding(self, indexes: Tensor, table: Tensor) -> Tensor | None:
         name = self._names.get(table)
         if name is None or not self.is_lookup(module_of(name), indexes):
@@ -286,6 +290,7 @@ class _Matrices(TorchFunctionMode):
     def __init__(self, run: Run) -> None:
         super().__init__()
         self._run = run
+        self._transposed: dict[Tensor, Tensor] = {}  # For each `matrix.T`, the matrix.
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -297,8 +302,12 @@ class _Matrices(TorchFunctionMode):
             result = self._run.product(args[0], args[1], bias, is_transposed=False)
         elif function is torch.addmm and not kwargs:
             result = self._run.product(args[1], args[2], args[0], is_transposed=True)
-        elif function in (torch.matmul, Tensor.matmul) and not kwargs:
-            result = self._run.product(args[0], args[1], None, is_transposed=True)
+        elif function in (torch.matmul, Tensor.matmul, Tensor.__matmul__) and not kwargs:
+            matrix = self._transposed.get(args[1], args[1])
+            result = self._run.product(args[0], matrix, None, is_transposed=matrix is args[1])
+        elif function in _TRANSPOSES and self._run.is_stored(args[0]):
+            result = function(*args)
+            self._transposed[result] = args[0]
         elif function is functional.embedding and kwargs.get("max_norm") is None:
             result = self._run.embedding(*args[:2])
         return function(*args, **kwargs) if result is None else result

@@ -23,6 +23,7 @@ from sharkrun.export.rebuild import from_bundle
 from sharkrun.export.source import from_checkpoint
 from sharkrun.export.transformers_route.plan import Program
 from tests.cuda.emulated import emulate
+from tests.export.checkpoint.quantised_files import CompressedTensors
 from tests.export.comparisons import assert_matches, uncompiled
 from tests.export.test_calibration import divergence, written
 from tests.families import save_adapter
@@ -45,6 +46,7 @@ SAMPLE = {
     "gpt_neox": "a parallel residual, a partial rotation, and a renamed head",
     "opt": "learned positions with an offset",
     "gpt2": "transposed matrices",
+    "falcon": "products that are written as x @ weight.T",
     "cohere2": "windows, rotation by pairs, and scaled logits",
     "gemma4": "a wrapper, a second embedding, and shared keys and values",
     "gpt_oss": "sinks, and interleaved experts with biases",
@@ -136,6 +138,34 @@ def test_a_llama_layer_has_one_op_more_than_its_native_file():
     programs = [step.work.op for step in plan.steps if isinstance(step.work, Program)]
     assert len(programs) == 4 and len(set(programs)) == 1  # The rotation, in each of four layers.
     assert len(plan.operations) == 4 * 5 + 2  # Attention is two ops.
+
+
+@pytest.mark.parametrize("model_type", ["falcon", "gpt_neox", "olmoe", "youtu"])
+def test_a_model_traces_at_its_published_widths(model_type):
+    """A small matrix fits in a per-token program, which would hide one that is not recognised."""
+    config = transformers.AutoConfig.for_model(model_type, num_hidden_layers=2)
+    plan = traced(config.to_dict()).plan
+    assert all(len(shape) == 1 for shape in plan.parameters().values())
+
+
+def test_a_quantised_checkpoint_keeps_its_codes(tmp_path):
+    """Its query, key and value are stored as one matrix, and its experts one by one."""
+    folder = copy_of("sarvam_moe", tmp_path)
+    maker = CompressedTensors("FP8_DYNAMIC", torch.float32)
+    codes = {}
+    floats = load_file(folder / "model.safetensors")
+    for name, tensor in floats.items():
+        parts = {"weight": tensor}
+        if tensor.ndim == 2 and ".layers." in name and ".gate." not in name:
+            parts, floats[name] = maker(tensor)
+        codes |= {name.replace("weight", part): each for part, each in parts.items()}
+    save_file(floats, folder / "model.safetensors", {"format": "pt"})
+    model = reloaded(folder)
+    save_file(codes, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config=maker.config)
+    manifest = uncompiled(folder)
+    assert manifest.layer_formats["model.layers.1.self_attn.k_proj"].startswith("fp8")
+    assert_matches(manifest, model)
 
 
 def test_auto_prefers_a_native_file(tmp_path):

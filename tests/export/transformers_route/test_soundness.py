@@ -171,7 +171,7 @@ def test_the_proof_catches_a_wrong_fusion(monkeypatch):
     [
         ("lfm2", {}, "aten.convolution"),
         ("mamba", {}, "has no attention"),
-        ("falcon", {"alibi": True}, "it "),
+        ("falcon", {"alibi": True}, "one that it has changed"),
         ("bert", {"is_decoder": False}, "see later ones"),
         ("roberta", {}, MIXES),
         ("bart", {"is_encoder_decoder": False}, NOT_ALIKE),
@@ -190,6 +190,11 @@ def test_long_rotary_factors_bound_the_context():
     traced = route("phi3", rope_parameters=rope, original_max_position_embeddings=50)
     assert traced.max_context == 50
     assert "at most 50 tokens" in traced.notes()[0]
+
+
+def test_dynamic_rotary_scaling_is_never_reached():
+    rope = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
+    assert route(rope_parameters=rope, max_position_embeddings=100).max_context == 99
 
 
 def test_a_config_cannot_name_code_to_run():
