@@ -23,6 +23,7 @@ NAMES = (
     "export_memory",
     "host_time",
     "tensor_parallel",
+    "transformers_route",
     "routing",
     "ingress",
 )

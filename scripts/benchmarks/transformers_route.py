@@ -49,9 +49,3 @@ def export_seconds(folder: Path, weights: str, vmfb: Path) -> float:
     start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "sharkrun.export", *flags, folder], check=True)
     return time.perf_counter() - start
-
-
-if __name__ == "__main__":
-    command_line = argparse.ArgumentParser(description=__doc__)
-    add_arguments(command_line)
-    run(command_line.parse_args())
