@@ -10,7 +10,7 @@ from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from sharkrun.bundle.signature import CACHE_ELEMENTS
+from sharkrun.bundle.signature import CACHE_ELEMENTS, MAX_TOKENS
 from sharkrun.errors import SharkrunError, require
 from sharkrun.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec
 from sharkrun.system.files import read_object
@@ -145,6 +145,7 @@ class Manifest:
     norms: dict[str, int]  # The size of each of the norms' tensors.
     layer_formats: dict[str, str]  # Those that linear layers have in place of `weights`.
     scratch_bytes: int = 0  # The most that a kernel takes in one workgroup. 0 before version 4.
+    max_step_tokens: int = MAX_TOKENS  # Lower where a GPU's grid has several rows for each token.
 
     @property
     def num_devices(self) -> int:

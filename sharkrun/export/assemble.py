@@ -209,6 +209,7 @@ def _manifest(
         notes=source.notes,
         shares=_device_shares(model) if target.num_devices > 1 else [],
         cache_specs=model.cache_specs,
+        max_step_tokens=model.max_step_tokens,
         scratch_bytes=model.scratch_bytes,
         tables=_vocabulary_tables(source, model),
         layer_formats=source.layer_formats,

@@ -210,6 +210,7 @@ def _has_own_head(checkpoint: Checkpoint, model: CausalLM) -> bool:
 
 def _untied(settings: dict[str, Any]) -> dict[str, Any]:
     untied = settings | {"tie_word_embeddings": False}
+    untied.pop("tie_embedding", None)  # LFM2's name for it.
     if isinstance(settings.get("text_config"), dict):
         untied["text_config"] = _untied(settings["text_config"])
     return untied

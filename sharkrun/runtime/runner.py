@@ -220,7 +220,9 @@ class LocalRunner:
         """Allocates for a GPU's largest step, and returns the memory left for the KV cache."""
         manifest = self._bundle.manifest
         problem = f"cannot allocate a step of {self.token_budget} tokens"
-        with self._explained(problem, if_full="lower --token-budget"):
+        with self._explained(
+            problem, if_full="lower --token-budget, or export with a smaller --max-context"
+        ):
             pages = DevicePages(self._devices, manifest, num_pages=1, num_side=1)
             self.model.attach(pages.buffers, self._slot_buffers())
             sizes = self.model.reserve(self.token_budget, manifest.max_context, bool(self._slots))

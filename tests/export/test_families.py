@@ -9,11 +9,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from sharkrun import Engine, Sampling, SharkrunError
+from sharkrun.bundle.signature import MAX_TOKENS
 from sharkrun.export.assemble import assemble
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.rebuild import from_bundle
+from sharkrun.runtime.kv_cache.sizing import count_side
 from sharkrun.runtime.lora.peft import read_adapter
+from sharkrun.runtime.options import EngineOptions
 from tests.export.checkpoint import gguf_files
 from tests.export.comparisons import (
     LOGPROB_TOLERANCE,
@@ -24,6 +27,7 @@ from tests.export.comparisons import (
 )
 from tests.families import (
     FAMILIES,
+    SIZES,
     bundle,
     lora_modules,
     make_model,
@@ -152,6 +156,9 @@ OLD_PHI = {"type": "su", "short_factor": [2.0] * 9, "long_factor": [3.0] * 9}
             ["per_layer_config"],
             {"global_head_dim": 32, "num_global_key_value_heads": 1},
         ),
+        ("gemma4_text", [], {"rope_parameters": None}),
+        ("gpt_oss", ["rope_parameters"], {"rope_theta": 150000.0}),
+        ("granitemoehybrid", ["layer_types"], {"layers_block_type": ["mamba", "attention"]}),
         ("qwen3_5_text", ["layer_types"], {"full_attention_interval": 2}),
         ("lfm2", ["layer_types"], {"full_attn_idxs": [1], "block_ff_dim": 100}),
         ("granitemoehybrid", ["time_step_limit"], {"layer_types": ["mamba", "attention"]}),
@@ -172,6 +179,44 @@ def test_a_config_is_read_as_transformers_reads_it(family, removed, changes, tmp
     assert_matches(manifest, reloaded(folder))
     assumes_theta = family == "llama" and bool(removed)
     assert any("no rope_theta" in note for note in manifest.notes) == assumes_theta
+
+
+def test_gemma4s_unified_type_takes_the_same_file(tmp_path):
+    config = transformers.AutoConfig.for_model(
+        "gemma4_unified_text", **SIZES, sliding_window=13, global_head_dim=32, attention_k_eq_v=True
+    )
+    model = randomised(transformers.AutoModelForCausalLM.from_config(config))
+    model.save_pretrained(tmp_path)
+    assert_matches(uncompiled(tmp_path, implementation="native"), model)
+
+
+def test_lfm2s_own_name_for_tying_does_not_hide_a_stored_head(tmp_path):
+    model = make_model("lfm2", tie_word_embeddings=False)
+    model.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", tie_embedding=True)
+    assert_matches(uncompiled(tmp_path), model)
+
+
+def test_a_wrappers_text_config_gives_stop_tokens_and_is_checked(tmp_path):
+    folder = shutil.copytree(saved("qwen3_5_text")[0], tmp_path / "model")
+    text = json.loads((folder / "config.json").read_text()) | {"eos_token_id": 77}
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen3_5", "text_config": text}))
+    assert uncompiled(folder).stop_tokens == [77]
+    edit_json(folder / "config.json", text_config=text | {"is_causal": False})
+    with pytest.raises(SharkrunError, match="is_causal"):
+        uncompiled(folder, implementation="native")
+
+
+def test_a_gpus_steps_of_latent_attention_fit_its_grid():
+    folder, _ = saved("deepseek_v3")
+    assert uncompiled(folder, "vulkan").max_step_tokens == 65_535 // 5
+    assert uncompiled(folder).max_step_tokens == MAX_TOKENS
+
+
+@pytest.mark.parametrize(("family", "context", "share"), [("mistral", 400, 1), ("gemma2", 26, 0.5)])
+def test_a_wide_window_gets_a_larger_pool(family, context, share):
+    manifest = uncompiled(saved(family)[0], max_context=context)
+    assert count_side(manifest, EngineOptions(token_budget=16), 4000) == 4000 * share
 
 
 def test_a_long_context_takes_phi3s_long_factors(tmp_path):

@@ -154,8 +154,9 @@ class Folder:
 
     def stop_tokens(self) -> set[int]:
         found = set()
-        for settings in (self.config, self._files.settings("generation_config.json")):
-            given = settings.get("eos_token_id")
+        generation = self._files.settings("generation_config.json")
+        for settings in (self.config, self.config.get("text_config"), generation):
+            given = settings.get("eos_token_id") if isinstance(settings, dict) else None
             if given is None:
                 continue
             tokens = given if isinstance(given, list) else [given]

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.config import Config
-from sharkrun.export.models.families import CAUSAL_CLASSES, FAMILIES
+from sharkrun.export.models.families import CAUSAL_CLASSES, FAMILIES, native_model
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.settings import ExportSettings
@@ -87,10 +87,7 @@ def describe(config: Config) -> CausalLM:
     for name in classes if isinstance(classes, list) else [classes]:
         if not str(name).endswith(CAUSAL_CLASSES):
             raise SharkrunError(f"unsupported architecture {name!r}: it is not a causal model")
-    config.one_of("is_causal", True)
-    if not model_type.startswith("gemma4"):
-        config.refuse("per_layer_config")
-    return FAMILIES[model_type](config)
+    return native_model(model_type, config)
 
 
 def build_model(config: Config, settings: ExportSettings) -> ExportedModel:

@@ -38,6 +38,7 @@ FAMILIES: dict[str, Callable[[Config], CausalLM]] = {
     "gemma2": gemma2.gemma2,
     "gemma3_text": gemma3.gemma3_text,
     "gemma4_text": gemma4.Gemma4,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
     "gpt2": gpt2.GPT2,
     "gpt_oss": gpt_oss.gpt_oss,
     "deepseek_v3": deepseek.deepseek_v3,
@@ -50,11 +51,19 @@ FAMILIES: dict[str, Callable[[Config], CausalLM]] = {
 _WRAPPERS = {
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
     "lfm2_vl": ("lfm2", True),
     "mistral3": ("mistral", True),
 }
+
+
+def native_model(model_type: str, config: Config) -> CausalLM:
+    config.one_of("is_causal", True)
+    if not model_type.startswith("gemma4"):
+        config.refuse("per_layer_config")
+    return FAMILIES[model_type](config)
 
 
 def _text_part(config: Config) -> CausalLM:
@@ -63,8 +72,9 @@ def _text_part(config: Config) -> CausalLM:
     text = config.section("text_config")
     text_type = text.one_of("model_type", usual_type, *sorted(FAMILIES.keys() - _WRAPPERS.keys()))
     is_tied = config.flag("tie_word_embeddings", is_tied or text.flag("tie_word_embeddings"))
+    is_tied = config.flag("tie_embedding", is_tied)  # LFM2's name for it.
     config.notes.append("Only the text model is exported")
-    return FAMILIES[text_type](text.changed(tie_word_embeddings=is_tied, tie_embedding=None))
+    return native_model(text_type, text.changed(tie_word_embeddings=is_tied, tie_embedding=None))
 
 
 FAMILIES |= dict.fromkeys(_WRAPPERS, _text_part)

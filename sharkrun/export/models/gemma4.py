@@ -36,16 +36,17 @@ _DEFAULTS: dict[str, Any] = {
     "sliding_window": 512,
     "hidden_size_per_layer_input": 256,
     "tie_word_embeddings": True,
-    "rope_parameters": {
-        SLIDING: {"rope_type": "default", "rope_theta": 1e4},
-        FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
-    },
+}
+_ROPES = {
+    SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 
 
 class Gemma4(CausalLM):
     def __init__(self, config: Config) -> None:
         config = config.defaults(**_DEFAULTS)
+        config = config.changed(rope_parameters=config.get("rope_parameters", _ROPES))
         config.one_of("use_bidirectional_attention", "vision", False)  # Text is causal in both.
         activation = config.one_of("hidden_activation", "gelu_pytorch_tanh", *limits.ACTIVATIONS)
         args = ModelArgs.read(_with_rope_of(config, SLIDING).changed(hidden_act=activation))
@@ -79,12 +80,22 @@ class Gemma4(CausalLM):
     ) -> Tensor:
         x = self.embed(tokens, previous, context)
         inputs = self.layer_inputs(x, tokens, previous, context) if self.layer_inputs else None
-        for index, layer in enumerate(cast(list[Gemma4Layer], self.decoder_layers)):
-            x = layer.add_feed_forward(layer.add_mixer(x, context), context)
-            x = layer.finish(x, inputs, index, context)
+        *layers, last = cast(list[Gemma4Layer], self.decoder_layers)
+        for index, layer in enumerate(layers):
+            x = layer.finish(layer.add_mixer(x, context), inputs, index, context)
+        x = last.add_mixer(x, context)
         if context.adapters:
-            context = replace(context, adapters=context.adapters.for_picks(picks))
-        return self.head(ops.Take()(x, picks), context)
+            # LoRA indexes the full batch, so select rows afterwards.
+            x = ops.Take()(last.finish(x, inputs, len(layers), context), picks)
+            return self.head(x, replace(context, adapters=context.adapters.for_picks(picks)))
+        inputs = None if inputs is None else ops.Take()(inputs, picks)
+        return self.head(last.finish(ops.Take()(x, picks), inputs, len(layers), context), context)
+
+
+def gemma4_unified_text(config: Config) -> CausalLM:
+    """Gemma 4 12B, which has neither inputs for each layer nor experts."""
+    config = config.defaults(sliding_window=1024)
+    return Gemma4(config.changed(hidden_size_per_layer_input=0, enable_moe_block=False))
 
 
 class LayerInputs(nn.Module):
@@ -133,6 +144,8 @@ class Gemma4Layer(GemmaLayer):
     def finish(
         self, x: Tensor, inputs: Tensor | None, index: int, context: ForwardContext
     ) -> Tensor:
+        """Runs all that follows the mixer."""
+        x = self.add_feed_forward(x, context)
         if inputs is not None:
             gated = MultiplyByHead()(self.gate(x, context), inputs, index)
             x = self.input_norm(self.widen(gated, context), context, residual=x)

@@ -4,12 +4,20 @@ from torch import Tensor
 
 from sharkrun.export.config import Config
 from sharkrun.export.models.args import ModelArgs, expert_counts, layer_windows
+from sharkrun.export.models.rope_scaling import rope_section
 from sharkrun.export.nn.attention import Attention
 from sharkrun.export.nn.constant import Constant
 from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.decoder import CausalLM, DecoderLayer
 from sharkrun.export.nn.experts import MixtureOfExperts, Router
 from sharkrun.export.ops.projection import SWIGLU_ALPHA, SWIGLU_LIMIT
+
+_USUAL_YARN = {
+    "rope_type": "yarn",
+    "factor": 32.0,
+    "truncate": False,
+    "original_max_position_embeddings": 4096,
+}
 
 
 class SinkAttention(Attention):
@@ -30,6 +38,8 @@ class SinkAttention(Attention):
 
 def gpt_oss(config: Config) -> CausalLM:
     config = config.defaults(head_dim=64, rms_norm_eps=1e-5, sliding_window=128)
+    if not rope_section(config):
+        config = config.assuming(rope_scaling=_USUAL_YARN)
     config.one_of("swiglu_limit", SWIGLU_LIMIT)
     config.one_of("swiglu_alpha", SWIGLU_ALPHA)
     args = ModelArgs.read(config)

@@ -60,7 +60,8 @@ def granitemoehybrid(config: Config) -> CausalLM:
     config = config.defaults(**_DEFAULTS)
     has_rope = config.one_of("position_embedding_type", "nope", "rope") == "rope"
     args = ModelArgs.read(config if has_rope else config.defaults(rope_theta=1e4))
-    types = layer_types(config, _MAMBA_TYPES + _ATTENTION_TYPES, lambda index: LINEAR)
+    key = "layers_block_type" if "layers_block_type" in config.settings else "layer_types"
+    types = layer_types(config, _MAMBA_TYPES + _ATTENTION_TYPES, lambda index: LINEAR, key)
     add_scaled = _add_scaled(args.hidden_size, config.positive("residual_multiplier", 1))
 
     def mixer(layer: str, kind: str) -> Mixer:

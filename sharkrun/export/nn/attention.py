@@ -22,9 +22,10 @@ class Heads(NamedTuple):
 
 
 class PagedMixer(Mixer):
-    """A mixer that attends to pages. With a `window`, a token sees only that many positions.
+    """A mixer that attends to pages.
 
-    Its own is one of them. `ops.Attend` describes `scale` and `softcap`.
+    With a `window`, a token sees only that many positions, its own included. `ops.Attend`
+    describes `scale` and `softcap`.
     """
 
     def __init__(

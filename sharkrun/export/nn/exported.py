@@ -6,16 +6,19 @@ from typing import cast
 
 from torch import Tensor, nn
 
+from sharkrun.bundle.signature import MAX_TOKENS
 from sharkrun.export.nn import tensor_parallel
 from sharkrun.export.nn.adapters import Adapters
 from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.kv_cache import lay_out_cache
+from sharkrun.export.nn.latent_attention import LatentAttention
 from sharkrun.export.nn.lora import add_lora
 from sharkrun.export.nn.rotary import RotaryTables
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import Weighted, WeightSource
 
+_MAX_GRID = 65_535  # The workgroups along an axis that every GPU allows.
 _SUBLAYER = re.compile(r"\.(mixer|feed_forward)\b")
 
 
@@ -75,6 +78,14 @@ class ExportedModel(nn.Module):
     @property
     def devices(self) -> list[DevicePlan]:
         return cast(list[DevicePlan], list(self.plans))
+
+    @property
+    def max_step_tokens(self) -> int:
+        """A GPU's latent attention may launch a workgroup for each head of each token."""
+        latent = [each.num_heads for each in self.modules() if isinstance(each, LatentAttention)]
+        if self.settings.target.isa or not latent:
+            return MAX_TOKENS
+        return min(_MAX_GRID // (max(latent) + 1), MAX_TOKENS)
 
     @property
     def pools(self) -> set[str]:

@@ -59,7 +59,7 @@ def weight_bytes(manifest: Manifest, devices: Container[int]) -> int:
 def token_budget(manifest: Manifest, asked: int | None, memory: MemoryBudget) -> int:
     """Checks the tokens in a step, or chooses them. All may want logits, which share a buffer."""
     logits_bytes = 4 * manifest.vocab_size  # Of one token.
-    most = memory.max_buffer // logits_bytes
+    most = min(memory.max_buffer // logits_bytes, manifest.max_step_tokens)
     if asked is None:
         preferred = _HOST_TOKEN_BUDGET if memory.is_host else _GPU_TOKEN_BUDGET
         affordable = _free_after_weights(manifest, memory) // (16 * logits_bytes)
@@ -106,7 +106,10 @@ def count_side(
     if asked := _side_asked(manifest, options):
         return asked
     if manifest.window:
-        return _window_shape(manifest, options).default_pool(num_pages)
+        if all(buffer.pool != FULL for buffer in manifest.cache):  # Full pages hold only tokens.
+            return num_pages
+        for_longest = num_pages * manifest.window // manifest.max_context
+        return max(_window_shape(manifest, options).default_pool(num_pages), for_longest)
     if not manifest.has_state:
         return 0
     # Each sequence has a live slot and a rolling snapshot.
