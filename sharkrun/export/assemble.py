@@ -28,7 +28,8 @@ from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.options import ExportOptions
-from sharkrun.export.weights.archive import mapped, release, write_archive
+from sharkrun.export.weights.archive import mapped, write_archive
+from sharkrun.export.weights.mapping import release
 from sharkrun.export.workload import workload
 
 Report = Callable[[str, float], None]  # Takes a stage, and the fraction of the export that is done.

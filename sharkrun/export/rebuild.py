@@ -15,7 +15,8 @@ from sharkrun.export.models import ROUTE_KEY
 from sharkrun.export.nn.weighted import WeightSource, numbered_names
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.source import NOTHING_TO_CALIBRATE
-from sharkrun.export.weights.archive import mapped, release
+from sharkrun.export.weights.archive import mapped
+from sharkrun.export.weights.mapping import release
 from sharkrun.export.weights.registry import NATIVE
 
 _PIECE_BYTES = 1 << 22

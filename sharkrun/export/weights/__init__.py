@@ -13,6 +13,7 @@
     gptq        rounding that is guided by a matrix's inputs
     packing     `Matrix`: a matrix cut into tiles, each stored in the matrix's format
     archive     the .irpa file
+    mapping     maps that file, and releases the pages that have been used
 
 Code outside this package asks a format what it needs, and never compares its name.
 docs/adding-a-weight-format.md has a worked example.

@@ -3,15 +3,14 @@
 IREE's own writer needs every tensor at once. This one holds a piece of a tensor at a time.
 """
 
-import mmap
 import struct
-import warnings
-import weakref
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import iree.runtime as iree
 import torch
+
+from sharkrun.export.weights.mapping import map_file
 
 # Magic, version, header size, next header, flags, entry count, then three (offset, size) segments.
 _HEADER = struct.Struct("<4sHH3QQ6Q")
@@ -21,9 +20,6 @@ _DATA_ENTRY = 2  # The type of an entry whose bytes are in the file.
 _ENTRY_ALIGNMENT = 16
 _DATA_ALIGNMENT = 64
 _FILE_ALIGNMENT = 4096
-_NEIGHBOURHOOD = 2 << 20  # Bytes.
-# The address of each file that `mapped` has mapped.
-_mappings: weakref.WeakKeyDictionary[mmap.mmap, int] = weakref.WeakKeyDictionary()
 
 
 def write_archive(path: Path, sizes: Mapping[str, int], contents: Iterable[memoryview]) -> None:
@@ -72,27 +68,8 @@ def mapped(path: Path, writable: bool = False) -> dict[str, torch.Tensor]:
     """Views each entry's bytes in place. What is written to `writable` ones goes to the file."""
     index = iree.ParameterIndex()
     index.load(str(path))  # It maps the file too, and reads only the table of entries.
-    with path.open("r+b" if writable else "rb") as file:
-        access = mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ
-        mapping = mmap.mmap(file.fileno(), 0, access=access)
-    with warnings.catch_warnings(action="ignore"):  # torch has no read-only tensors.
-        whole = torch.frombuffer(mapping, dtype=torch.uint8)
-    _mappings[mapping] = whole.data_ptr()
+    whole = map_file(path, writable)
     return {key: whole[entry.file_storage[1] :][: entry.length] for key, entry in index.items()}
-
-
-def release(tensor: torch.Tensor) -> None:
-    """Gives back the memory of a contiguous tensor that views a `mapped` file, and of no other.
-
-    The tensor stays valid: its pages are read again if they are used again.
-    """
-    for mapping, address in list(_mappings.items()):
-        offset = tensor.data_ptr() - address
-        if 0 <= offset < len(mapping):
-            # Linux maps a page's neighbours with it, also those that were released before.
-            start = max(offset - _NEIGHBOURHOOD, 0) // mmap.PAGESIZE * mmap.PAGESIZE
-            length = offset - start + tensor.nbytes + _NEIGHBOURHOOD
-            mapping.madvise(mmap.MADV_DONTNEED, start, length)
 
 
 def _aligned(offset: int, alignment: int) -> int:

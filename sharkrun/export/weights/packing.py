@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from sharkrun.export.weights.archive import release
 from sharkrun.export.weights.base import CHUNK, TILE, WeightFormat
+from sharkrun.export.weights.mapping import release
 from sharkrun.export.weights.quantise import Quantised
 from sharkrun.export.weights.registry import get_format
 

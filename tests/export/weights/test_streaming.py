@@ -6,7 +6,8 @@ import torch
 
 from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.weights import packing
-from sharkrun.export.weights.archive import mapped, release, write_archive
+from sharkrun.export.weights.archive import mapped, write_archive
+from sharkrun.export.weights.mapping import release
 from sharkrun.export.weights.packing import Matrix
 from sharkrun.export.weights.registry import get_format
 from tests.export.kernels.cases import random_codes
