@@ -4,10 +4,16 @@ import json
 import subprocess
 
 from sharkrun import Engine, Sampling
+from sharkrun.bundle.files import Bundle
+from sharkrun.export.assemble import assemble
+from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.options import ExportOptions, read_recipe
+from sharkrun.export.rebuild import from_bundle
 from tests.bundle.test_old_bundles import old_bundle, python
+from tests.families import saved
 from tests.releases import LATEST, release
 
+FORMAT_3 = "d5cf5e5"  # The last release in which window layers kept all their pages.
 PROMPT = list(range(20, 120))
 FILL = f"""
 import json, sys
@@ -26,6 +32,25 @@ def test_a_released_disk_cache_gives_hits_and_the_same_bits(tmp_path):
         (result,) = engine.generate([PROMPT], Sampling(max_tokens=3, temperature=0, logprobs=0))
         assert engine.stats()["disk_hit_pages"] == 6
     assert result.choices[0].logprobs == json.loads(expected)
+
+
+def test_a_window_model_of_format_3_keeps_its_one_pool_until_it_is_rebuilt(tmp_path):
+    code = release(FORMAT_3)
+    old = tmp_path / "old.vmfb"
+    flags = "--target=cpu", "--weights=f32", f"-o{old}"
+    subprocess.run(python(code, "-m", "sharkrun.export", saved("mistral")[0], *flags), check=True)
+    expected = subprocess.check_output(python(code, "-c", FILL, old, tmp_path / "cache"))
+
+    with Engine.load(old, disk_cache=tmp_path / "cache") as engine:
+        (result,) = engine.generate([PROMPT], Sampling(max_tokens=3, temperature=0, logprobs=0))
+        assert engine.stats()["disk_hit_pages"] == 6
+        assert engine.manifest.window == 0
+    assert result.choices[0].logprobs == json.loads(expected)
+
+    source = from_bundle(str(old), ExportOptions())
+    new = assemble(tmp_path / "new.vmfb", source, parse_target("cpu"), lambda _: b"", print)
+    assert new.window == 13
+    assert new.known_answer == Bundle(old).manifest.known_answer
 
 
 def test_a_recipe_of_version_1_gives_the_same_options(tmp_path):
