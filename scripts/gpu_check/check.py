@@ -67,7 +67,7 @@ class Check:
             special_tokens={},
             sampling={},
             notes=[],
-            find_weight=lambda key, size, weight: lambda: shapes.random_tensor(weight, "cpu"),
+            find_weight=lambda key, size, weight: lambda: [shapes.random_tensor(weight, "cpu")],
         )
         assemble(vmfb, source, self.target, lambda _: self._vmfb(shape.name), lambda *_: None)
         prompts = [[n % shape.vocab for n in range(length)] for length in (135, 40, 17, 1)]
