@@ -107,7 +107,11 @@ class _ShapeRun(Run):
         if mask_function not in self._known_windows:
             window = window_of(mask_function, self.num_tokens, call.name)
             self._known_windows[mask_function] = window
-        self.windows.append(self._known_windows[mask_function])
+        window = self._known_windows[mask_function]
+        stated = arguments[-1].get("sliding_window")
+        if stated and stated < self.num_tokens and stated != window:
+            raise Untraceable(f"gives {call.name} a sliding_window that its mask does not have")
+        self.windows.append(window)
 
 
 def check_lengths(reference: Reference, recording: Recording, context: int) -> list[int]:

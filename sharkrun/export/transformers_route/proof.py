@@ -60,14 +60,18 @@ def prove(reference: Reference, recording: Recording, plan: Plan, context: int) 
 
 
 def _stand_in(like: Tensor, is_used: bool) -> Tensor:
-    """Gives random values, which are positive as some must be. A matrix needs none."""
+    """Gives random values, which are positive as some must be.
+
+    A matrix that only our ops should read is NaN, so that any other use of it shows.
+    """
     if is_used and not like.is_floating_point():
         raise Untraceable("has integer tensors in its checkpoint")
     if is_used and like.numel() > MAX_CONSTANT:
         raise Untraceable(f"has a table of {like.numel():,} elements, of at most {MAX_CONSTANT:,}")
     if is_used or (like.ndim <= 1 and like.is_floating_point()):
         return torch.rand(like.shape) + 0.5
-    return torch.zeros((), dtype=like.dtype).expand(like.shape)
+    unset = torch.nan if like.is_floating_point() else 0
+    return torch.tensor(unset, dtype=like.dtype).expand(like.shape)
 
 
 def _agree(got: Tensor, want: Tensor) -> bool:

@@ -280,7 +280,7 @@ def test_calibration_rounds_a_traced_model(model_type, tmp_path):
 @SLOW
 @pytest.mark.parametrize(
     ("name", "tolerance"),
-    # Pythia's logits are about 1,000, so that transformers' own f32 is 5e-4 from its f64.
+    # On Pythia, transformers' own f32 is 5e-4 from its f64.
     [("EleutherAI/pythia-70m", 5e-3), (SMOL, compare.TOLERANCE)],
 )
 def test_published_weights(name, tolerance):

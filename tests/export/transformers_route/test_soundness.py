@@ -77,6 +77,16 @@ def test_a_harmless_change_in_the_same_place_is_accepted(monkeypatch):
     assert planted_llama().max_context == CONTEXT
 
 
+def test_a_matrix_that_only_several_tokens_use_is_refused(monkeypatch):
+    def change(forward, mlp, x):
+        earlier = x.roll(1, 1) * mlp.up_proj.weight[0] if x.shape[1] > 1 else 0
+        return forward(mlp, x) + earlier
+
+    wrap(monkeypatch, llama.LlamaMLP, "forward", change)
+    with pytest.raises(SharkrunError, match=MIXES):
+        planted_llama()
+
+
 def test_a_branch_on_a_parameter_is_refused(monkeypatch):
     def change(forward, norm, x):
         return forward(norm, x) if norm.weight.max() > 0 else x
@@ -135,8 +145,9 @@ def test_a_window_is_read_from_the_mask(monkeypatch):
         (lambda mask: {"attention_mask": mask + torch.arange(mask.shape[3])}, "has changed"),
         (lambda mask: {"attention_mask": None}, "no causal mask"),
         (lambda mask: {"position_bias": torch.ones(1)}, "the argument position_bias"),
+        (lambda mask: {"sliding_window": 4096}, "that its mask does not have"),
     ],
-    ids=["ALiBi", "no mask", "unknown argument"],
+    ids=["ALiBi", "no mask", "unknown argument", "another window"],
 )
 def test_attention_takes_only_the_mask_and_arguments_that_we_know(change, reason, monkeypatch):
     def changed(forward, module, **keywords):
