@@ -50,7 +50,7 @@ def _listing() -> str:
         # Parsed and not imported, since some need Ray or transformers.
         source = Path(__file__).with_name(f"{name}.py").read_text()
         docstring = ast.get_docstring(ast.parse(source)) or ""
-        lines.append(f"  {name:<17}{docstring.splitlines()[0]}")
+        lines.append(f"  {name:<20}{docstring.splitlines()[0]}")
     return "\n".join(lines)
 
 
