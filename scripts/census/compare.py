@@ -47,10 +47,7 @@ def compiled_error(model: Any, folder: Path, target_name: str = "cpu") -> float:
     def make_vmfb(exported: ExportedModel) -> bytes:
         entries = program.entry_points(exported)
         needed = {name: entries[name] for name in ENTRY_POINTS}
-        # Checking the IR between passes takes half the time, and changes nothing in the result.
-        return compile_module(
-            trace(exported, needed, target, "sharkrun"), target, ["--verify=false"]
-        )
+        return compile_module(trace(exported, needed, target, "sharkrun"), target)
 
     vmfb = folder / "m.vmfb"
     assemble(vmfb, from_checkpoint(str(folder), _options()), target, make_vmfb, lambda *_: None)

@@ -94,8 +94,7 @@ def _resolve_settings(source: ModelSource, target: Target) -> ExportSettings:
             f"--max-context {options.max_context} is over the model's {model.max_context}"
         )
     context = options.max_context or model.default_context
-    rotary_dim = max((rope.rotary_dim for rope in model.ropes), default=0)
-    bytes_per_position = rotary_dim * torch.float32.itemsize
+    bytes_per_position = model.table_width * torch.float32.itemsize
     if not options.max_context and 0 < target.max_buffer_bytes < bytes_per_position * context:
         context = target.max_buffer_bytes // bytes_per_position
         source.notes.append(

@@ -16,6 +16,7 @@ _FLAGS = [
     "--iree-stream-resource-min-offset-alignment=256",  # The most that Vulkan may ask for.
     "--iree-opt-const-eval=false",
     "--iree-llvmcpu-reassociate-fp-reductions=false",
+    "--verify=false",  # Checking the IR after each pass would double the time.
     "--iree-vm-bytecode-module-strip-source-map",
 ]
 

@@ -94,6 +94,11 @@ class CausalLM(nn.Module):
         return list(dict.fromkeys(mixer.rope for mixer in self.mixers if mixer.rope))
 
     @property
+    def table_width(self) -> int:
+        """The most numbers that any table by position, such as a rotary one, has for each."""
+        return max((rope.rotary_dim for rope in self.ropes), default=0)
+
+    @property
     def default_context(self) -> int:
         """The longest context for which no rotary embedding needs its long frequencies."""
         limits = [rope.short_context for rope in self.ropes if rope.short_context]
