@@ -19,6 +19,8 @@ from tests.families import randomised, saved
 from tests.support import random_prompts, reference_logprobs
 
 TOLERANCE = 5e-4  # Sums are some thirty times as long as in the small models.
+# Unscaled attention scores magnify rounding: there, transformers' f32 is 3e-4 from its own f64.
+GEMMA4_TOLERANCE = 2e-3
 EYES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 QWEN_EYES = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1}
 WRAPPERS = {
@@ -89,7 +91,7 @@ def test_a_published_shape_matches_transformers(name, tmp_path):
         for token, logprob in top
     )
     print(f"\n{name}: largest difference in log-probability {error:.1e}")
-    assert error < TOLERANCE
+    assert error < (GEMMA4_TOLERANCE if name.startswith("gemma-4") else TOLERANCE)
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
