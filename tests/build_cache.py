@@ -22,6 +22,8 @@ _SOURCES = (
     "tests/families.py",
     "tests/export/kernels/cases.py",
     "tests/export/kernels/checks.py",
+    "tests/export/kernels/mixer_cases.py",
+    "tests/export/kernels/programs.py",
     "tests/export/kernels/harness.py",
 )
 _PACKAGES = "iree-base-compiler", "iree-turbine", "torch", "transformers"

@@ -26,6 +26,8 @@ _SOURCES = (
     "scripts/gpu_check",
     "tests/export/kernels/cases.py",
     "tests/export/kernels/checks.py",
+    "tests/export/kernels/mixer_cases.py",
+    "tests/export/kernels/programs.py",
 )
 # What running needs, beyond numpy and Jinja, which come with torch.
 _WHEELS = ("iree-base-runtime", "ml_dtypes", "platformdirs", "psutil", "tokenizers")
