@@ -31,6 +31,7 @@ class Sampling:
     """
 
     max_tokens: int | None = None  # With no default either, the context or the pool is the limit.
+    min_tokens: int = 0  # No end token or stop applies until a choice has this many tokens.
     temperature: float | None = None
     top_k: int | None = None  # 0 or -1 for no limit.
     top_p: float | None = None
@@ -67,6 +68,10 @@ class Sampling:
         ):
             if getattr(self, name) is not None:
                 check(name, getattr(self, name), low, high)
+        require_integer("min_tokens", self.min_tokens, 0, 2**63 - 1)
+        if self.max_tokens is not None:
+            wanted = f"no more than max_tokens ({self.max_tokens})"
+            require(self.min_tokens <= self.max_tokens, "min_tokens", self.min_tokens, wanted)
         require(self.top_p != 0, "top_p", self.top_p, "above 0")
         require_integer("n", self.n, 1, MAX_CHOICES)
         require(isinstance(self.ignore_eos, bool), "ignore_eos", self.ignore_eos, "true or false")

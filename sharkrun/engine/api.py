@@ -294,20 +294,21 @@ class Engine:
         raw = request.raw or raw
         tokens = self._tokenizer.encode(request.prompt, raw, self.capacity)
         self.preprocessor.check_tokens(sampling)
+        max_tokens = sampling.max_tokens or self.manifest.sampling.get("max_tokens")
         scheduled = self._for_scheduler(
             request,
             tokens,
             arrival=arrival,
             resumed=resumed,
             score_prompt=echo,
-            max_tokens=sampling.max_tokens or self.manifest.sampling.get("max_tokens"),
+            max_tokens=max_tokens and max(max_tokens, sampling.min_tokens),
             stop_tokens=frozenset(() if sampling.ignore_eos else self.manifest.stop_tokens),
             n=sampling.n,
         )
         return Generation(
             scheduled,
             sampling,
-            self.manifest.sampling,
+            {**self.manifest.sampling, "stop_tokens": self.manifest.stop_tokens},
             self._tokenizer,
             partial(self._supervisor.cancel, scheduled.task_id),
             compiled or self.preprocessor.compile(sampling),

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from sharkrun.requests import Sampling
-from sharkrun.runtime.selection import Penalties, Selection, draw_key, pack_biases
+from sharkrun.runtime.selection import EDIT, Penalties, Selection, draw_key, pack_biases
 
-# The bias of a token that the model's settings suppress. It is finite, so that a grammar which
+# The bias of a token that may not be sampled. It is finite, so that a grammar which
 # allows only such tokens can still be followed.
 _SUPPRESSED = -1e9
 
@@ -40,9 +40,16 @@ class Sampler:
         self.penalties = penalties if penalties.have_effect else None
         suppressed = dict.fromkeys(model_defaults.get("suppress_tokens", ()), _SUPPRESSED)
         at_first = dict.fromkeys(model_defaults.get("begin_suppress_tokens", ()), _SUPPRESSED)
+        lone_stops = [stop[0] for stop in sampling.stop_sequences if len(stop) == 1]
+        stops = [*model_defaults.get("stop_tokens", ()), *lone_stops] if sampling.min_tokens else []
+        self._early_biases = dict.fromkeys(stops, _SUPPRESSED)
+        # `min_tokens` depends on the position alone, so overlap and drafts need no special care.
+        self._first_stop_position = len(prompt) + sampling.min_tokens
         self.biases = {**sampling.logit_bias, **suppressed}
         self._edits = pack_biases(self.biases)
-        self._first_edits = pack_biases(self.biases | at_first) if at_first else self._edits
+        early = self.biases | self._early_biases
+        self._early_edits = pack_biases(early) if stops else self._edits
+        self._first_edits = pack_biases(early | at_first) if at_first else self._early_edits
 
     def score(self, position: int) -> Selection:
         """Asks for the log-probability of one of the prompt's tokens."""
@@ -50,5 +57,17 @@ class Sampler:
 
     def sample(self, choice: int, position: int, mask: bytes | None) -> Selection:
         key = draw_key(self._seed, choice, position)
-        edits = self._first_edits if position == len(self._prompt) else self._edits
+        if position == len(self._prompt):
+            edits = self._first_edits
+        elif position < self._first_stop_position:
+            edits = self._early_edits
+        else:
+            edits = self._edits
         return Selection(*self._filters, key, self._num_top, None, edits, mask, self.penalties)
+
+    def apply_min_tokens(self, edits: bytes, position: int) -> bytes:
+        """Suppresses the stop tokens in edits that were made elsewhere, if it is too early."""
+        if position >= self._first_stop_position:
+            return edits
+        others = [each for each in EDIT.iter_unpack(edits) if each[0] not in self._early_biases]
+        return b"".join(EDIT.pack(*each) for each in others) + pack_biases(self._early_biases)

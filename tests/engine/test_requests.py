@@ -7,6 +7,7 @@ from sharkrun import Request, Sampling, SharkrunError
 
 BAD = {
     "max_tokens": [0, -1, 1.5, "3", True],
+    "min_tokens": [-1, 1.5, None, True],
     "temperature": [-0.1, math.nan, math.inf, "hot", 10**400],
     "top_k": [-2, 2**31],
     "top_p": [0, 1.01],
