@@ -5,8 +5,9 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
-from sharkrun.cli import flags, store
-from sharkrun.cli.store import CachedBundle
+from sharkrun.bundle_cache import store
+from sharkrun.bundle_cache.store import CachedBundle
+from sharkrun.cli import flags
 from sharkrun.cli.terminal import complain, say, write
 from sharkrun.errors import SharkrunError, require_known
 

@@ -1,5 +1,6 @@
 """`sharkrun export` compiles a model into a bundle."""
 
+import argparse
 import os
 import sys
 import time
@@ -12,6 +13,7 @@ from sharkrun.cli import flags
 from sharkrun.cli.terminal import say
 from sharkrun.errors import SharkrunError
 from sharkrun.export.compiler.target_names import explain_auto
+from sharkrun.export.options import ExportOptions
 
 _EXAMPLES = """\
 sharkrun export HuggingFaceTB/SmolLM2-135M-Instruct --weights q8 -o model.vmfb
@@ -29,13 +31,27 @@ def run(arguments: Sequence[str]) -> int:
     add("model", nargs="?", metavar="MODEL", help=text)
     text = "default: model.vmfb, or the older bundle"
     add("-o", "--output", type=Path, metavar="FILE", help=text)
+    # A parent process that raises our error as its own reads it from this file descriptor.
+    add("--error-fd", type=int, help=argparse.SUPPRESS)
     parser.add_export_flags()
     parsed = parser.parse_args(arguments)
     options = flags.export_options(parsed)
     if options.model is None:
         parser.error("name a model, here or in a recipe")
+    try:
+        _export(options, parsed.output)
+    except SharkrunError as error:
+        if parsed.error_fd is None:
+            raise
+        os.write(parsed.error_fd, str(error).encode(errors="backslashreplace"))
+        return 1
+    return 0
+
+
+def _export(options: ExportOptions, output: Path | None) -> None:
+    assert options.model is not None
     is_rebuild = options.model.endswith(VMFB)
-    vmfb = parsed.output or Path(options.model if is_rebuild else "model.vmfb")
+    vmfb = output or Path(options.model if is_rebuild else "model.vmfb")
     if vmfb.suffix != VMFB:
         raise SharkrunError(f"the output's name must end in {VMFB}, and {vmfb} does not")
 
@@ -66,7 +82,6 @@ def run(arguments: Sequence[str]) -> int:
         say(note)
     if TOKENIZER not in manifest.files:
         say("The checkpoint has no tokenizer.json, so this bundle takes only token ids")
-    return 0
 
 
 @contextmanager

@@ -7,7 +7,7 @@ The path of a request:
     api         `Engine` checks and tokenises it (`preprocess`), and makes a job of it (`job`)
     supervisor  runs the loop on the engine's thread, and restarts a worker that is lost
     loop        `step()` has the scheduler plan a batch, runs it, and commits the results
-    output      hands each new token to its job (`generation` or `scoring`)
+    output      hands each new token to its job (`generation`, `scoring` or `classification`)
     stream      carries the job's deltas back to the caller's thread
 
 The loop also consults `speculation` for draft tokens, and `quarantine` after a worker has died.

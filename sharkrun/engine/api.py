@@ -7,25 +7,27 @@ import itertools
 import os
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, fields
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from sharkrun.bundle.files import Bundle
+from sharkrun.bundle.files import TOKENIZER, Bundle
 from sharkrun.bundle.manifest import Manifest
 from sharkrun.engine.chrome_trace import ChromeTrace
+from sharkrun.engine.classification import Classification, check_labels, tokenize_labels
 from sharkrun.engine.drafters import load_drafter
 from sharkrun.engine.generation import Generation
+from sharkrun.engine.loading import opened
 from sharkrun.engine.loop import Loop
 from sharkrun.engine.observer import Observer
 from sharkrun.engine.preprocess import Preprocessor
 from sharkrun.engine.scoring import Echo, Scoring
 from sharkrun.engine.stream import Stream
 from sharkrun.engine.supervisor import Supervisor
-from sharkrun.errors import SharkrunError, require, require_integer, require_known
+from sharkrun.errors import PromptTooLong, SharkrunError, require, require_integer
 from sharkrun.requests import Prompt, Reply, Request, Result, Sampling, Score
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.program.model import Model
@@ -34,8 +36,10 @@ from sharkrun.runtime.worker.process import open_runner
 from sharkrun.scheduling import LlmRequest, Scheduler
 
 if TYPE_CHECKING:
+    from sharkrun.text.conversation import ChatPrompt
     from sharkrun.text.grammar import Constraint
 
+T = TypeVar("T")
 _DEFAULT_WINDOW = 2048
 StreamedJob = Generation | Echo  # A request that has been prepared. Its `stream` has its output.
 
@@ -64,6 +68,7 @@ class Engine:
     def __init__(self, bundle: Bundle, options: EngineOptions, *observers: Observer) -> None:
         self.manifest = bundle.manifest
         self._task_ids = itertools.count()
+        self._bundle_hold = ExitStack()  # Keeps a bundle of the cache from being removed.
         self._trace: ChromeTrace | None = None
         with ExitStack() as on_failure:
             if drafter := load_drafter(options, self.manifest):
@@ -85,10 +90,14 @@ class Engine:
 
     @classmethod
     def load(cls, vmfb: str | os.PathLike[str], **options: Any) -> Engine:
-        """Loads a bundle. The keywords are the command line's engine flags; see docs/cli.md."""
-        require_known("option", options, [each.name for each in fields(EngineOptions)])
-        settings = EngineOptions(**options)
-        return cls(Bundle(vmfb), settings)
+        """Loads a bundle, or a hub name, folder or GGUF file, which is exported on first use.
+
+        The keywords are the command line's engine flags and export flags; see docs/cli.md.
+        """
+        with ExitStack() as hold:
+            engine = cls(*hold.enter_context(opened(vmfb, options)))
+            engine._bundle_hold.push(hold.pop_all())
+        return engine
 
     @property
     def capacity(self) -> int:
@@ -104,6 +113,16 @@ class Engine:
         """Returns the token ids that a prompt becomes."""
         return self._tokenizer.encode(prompt, raw)
 
+    def detokenize(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:
+        """Returns the text of token ids."""
+        is_list = isinstance(token_ids, Iterable) and not isinstance(token_ids, str | bytes)
+        require(is_list, "token_ids", token_ids, "a list of token ids")
+        if TOKENIZER not in self.manifest.files:
+            raise SharkrunError("this bundle has no tokenizer, so its tokens have no text")
+        tokenizer = self._tokenizer
+        tokens = [tokenizer.token_id(token) for token in token_ids]
+        return tokenizer.decode(tokens) if skip_special_tokens else tokenizer.decode_whole(tokens)
+
     def generate(
         self,
         prompts: Iterable[Prompt | Request],
@@ -112,23 +131,22 @@ class Engine:
         raw: bool = False,
     ) -> list[Result]:
         """Runs prompts to their ends, and returns their results. If one is refused, none runs."""
-        prompts = [prompts] if isinstance(prompts, str | Request) else prompts
-        is_list = isinstance(prompts, Iterable) and not isinstance(prompts, Mapping)
-        require(is_list, "prompts", prompts, "a list of prompts")
-        generations = []
-        for index, prompt in enumerate(prompts):
-            try:
-                wanted = "a whole prompt (put token ids or messages in a list of their own)"
-                require(not isinstance(prompt, int | Mapping), "it", prompt, wanted)
-                generations.append(self._prepare(prompt, sampling, raw))
-            except SharkrunError as error:
-                raise SharkrunError(f"prompts[{index}]: {error}", param=error.param) from error
-        self.start(generations)
-        try:
-            return [generation.stream.result() for generation in generations]
-        finally:
-            for generation in generations:
-                generation.stream.cancel()
+        jobs = _prepare_each(prompts, partial(self._prepare, sampling=sampling, raw=raw))
+        with self._running(jobs):
+            return [job.stream.result() for job in jobs]
+
+    async def agenerate(
+        self,
+        prompts: Iterable[Prompt | Request],
+        sampling: Sampling | None = None,
+        *,
+        raw: bool = False,
+    ) -> list[Result]:
+        """Is `generate` for asyncio. Cancelling the task ends the requests."""
+        prepare = partial(self._prepare, sampling=sampling, raw=raw)
+        jobs = await _in_thread(partial(_prepare_each, prompts, prepare))
+        with self._running(jobs):
+            return [await _result_of(job.stream) for job in jobs]
 
     def stream(
         self, prompt: Prompt | Request, sampling: Sampling | None = None, *, raw: bool = False
@@ -152,33 +170,58 @@ class Engine:
         adapter: str | None = None,
     ) -> Reply:
         """Returns the assistant's next turn. Messages and tools take OpenAI's forms."""
-        from sharkrun.text.conversation import ChatPrompt  # Only here, to keep start-up short.
-
-        sampling = Sampling() if sampling is None else sampling
-        require(isinstance(sampling, Sampling), "sampling", sampling, "a Sampling")
-        require(sampling.n == 1, "n", sampling.n, "1 in a chat")
-        is_bool = isinstance(parallel_tool_calls, bool)
-        require(is_bool, "parallel_tool_calls", parallel_tool_calls, "true or false")
-        is_mapping = isinstance(chat_template_kwargs, Mapping | None)
-        require(is_mapping, "chat_template_kwargs", chat_template_kwargs, "a mapping")
-        prompt = ChatPrompt(
-            self._tokenizer,
+        prompt, job = self._prepare_chat(
             messages,
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=parallel_tool_calls,
-            template_variables=chat_template_kwargs,
-            continue_final_message=continue_final_message,
-            reasoning_effort=reasoning_effort,
+            sampling,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+            chat_template_kwargs,
+            continue_final_message,
+            reasoning_effort,
+            adapter,
         )
-        tokens = prompt.encode(self.capacity)
-        sampling = prompt.constrain(sampling)
-        request = Request(tokens, sampling, adapter=adapter, reasoning=prompt.reasoning)
-        stream = self.stream(request)
-        try:
-            return prompt.reply_reader().read_whole(stream.result())
-        finally:
-            stream.cancel()  # In case the wait was interrupted.
+        with self._running([job]):
+            return prompt.reply_reader().read_whole(job.stream.result())
+
+    async def achat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling: Sampling | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        continue_final_message: bool = False,
+        reasoning_effort: str | None = None,
+        adapter: str | None = None,
+    ) -> Reply:
+        """Is `chat` for asyncio. Cancelling the task ends the request."""
+        prepare = partial(
+            self._prepare_chat,
+            messages,
+            sampling,
+            tools,
+            tool_choice,
+            parallel_tool_calls,
+            chat_template_kwargs,
+            continue_final_message,
+            reasoning_effort,
+            adapter,
+        )
+        prompt, job = await _in_thread(prepare)
+        with self._running([job]):
+            return prompt.reply_reader().read_whole(await _result_of(job.stream))
+
+    def classify(
+        self, prompts: Iterable[Prompt | Request], labels: Sequence[str], *, raw: bool = False
+    ) -> list[dict[str, float]]:
+        """Returns each label's probability as the reply to each prompt. A prompt's sum to 1."""
+        check_labels(labels)
+        jobs = _prepare_each(prompts, partial(self._prepare_classification, labels=labels, raw=raw))
+        with self._running(jobs):
+            return [dict(zip(labels, job.probabilities(), strict=True)) for job in jobs]
 
     def score(
         self,
@@ -207,6 +250,7 @@ class Engine:
         if self._supervisor.is_forked:  # The grammar process and the trace belong to the parent.
             return
         self._tokenizer.close()
+        self._bundle_hold.close()
         if trace := self._trace:
             self._trace = None
             trace.close()
@@ -276,6 +320,82 @@ class Engine:
         if not isinstance(self._loop.runner, LocalRunner):
             raise SharkrunError("the model is in a worker process: load it without `isolate`")
         return self._loop.runner.model
+
+    @contextmanager
+    def _running(self, jobs: Sequence[Generation | Classification]) -> Iterator[None]:
+        """Starts jobs together, and cancels any that are still open if the wait is interrupted."""
+        self._supervisor.start(jobs)
+        try:
+            yield
+        finally:
+            for job in jobs:
+                job.stream.cancel()
+
+    def _prepare_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        sampling: Sampling | None,
+        tools: Sequence[Mapping[str, Any]] | None,
+        tool_choice: str | Mapping[str, Any],
+        parallel_tool_calls: bool,
+        chat_template_kwargs: Mapping[str, Any] | None,
+        continue_final_message: bool,
+        reasoning_effort: str | None,
+        adapter: str | None,
+    ) -> tuple[ChatPrompt, Generation]:
+        from sharkrun.text.conversation import ChatPrompt  # Only here, to keep start-up short.
+
+        sampling = Sampling() if sampling is None else sampling
+        require(isinstance(sampling, Sampling), "sampling", sampling, "a Sampling")
+        require(sampling.n == 1, "n", sampling.n, "1 in a chat")
+        is_bool = isinstance(parallel_tool_calls, bool)
+        require(is_bool, "parallel_tool_calls", parallel_tool_calls, "true or false")
+        is_mapping = isinstance(chat_template_kwargs, Mapping | None)
+        require(is_mapping, "chat_template_kwargs", chat_template_kwargs, "a mapping")
+        prompt = ChatPrompt(
+            self._tokenizer,
+            messages,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            template_variables=chat_template_kwargs,
+            continue_final_message=continue_final_message,
+            reasoning_effort=reasoning_effort,
+        )
+        tokens = prompt.encode(self.capacity)
+        sampling = prompt.constrain(sampling)
+        request = Request(tokens, sampling, adapter=adapter, reasoning=prompt.reasoning)
+        return prompt, self._prepare(request, None, False)
+
+    def _prepare_classification(
+        self, prompt: Prompt | Request, labels: Sequence[str], raw: bool
+    ) -> Classification:
+        arrival = time.monotonic()
+        request = prompt if isinstance(prompt, Request) else Request(prompt)
+        tokens = self._encode_up_to_answer(request.prompt, request.raw or raw)
+        tokens, label_tokens = tokenize_labels(self._tokenizer, tokens, labels)
+        longest = max(map(len, label_tokens))
+        if len(tokens) + longest - 1 > self.capacity:  # The last token is never fed in.
+            raise PromptTooLong(
+                f"the prompt and the longest label have {len(tokens) + longest} tokens, but "
+                f"there is room for only {self.capacity + 1}: shorten them"
+            )
+        scheduled = self._for_scheduler(
+            request, tokens, arrival=arrival, max_tokens=longest, n=len(labels)
+        )
+        cancel = partial(self._supervisor.cancel, scheduled.task_id)
+        return Classification(scheduled, label_tokens, cancel)
+
+    def _encode_up_to_answer(self, prompt: Any, raw: bool) -> list[int]:
+        """Tokenises a prompt. A chat has its reasoning turned off, so that the answer is next."""
+        from sharkrun.text.conversation import ChatPrompt
+
+        if isinstance(prompt, str) and prompt and not raw and self._tokenizer.template is not None:
+            prompt = [{"role": "user", "content": prompt}]
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            chat = ChatPrompt(self._tokenizer, prompt, reasoning_effort="none")
+            return chat.encode(self.capacity)
+        return self._tokenizer.encode(prompt, raw, self.capacity)
 
     def _prepare(
         self,
@@ -364,6 +484,37 @@ class Engine:
         finally:
             for window in windows:
                 self._supervisor.cancel(window.request.task_id)
+
+
+def _prepare_each(
+    prompts: Iterable[Prompt | Request], prepare: Callable[[Prompt | Request], T]
+) -> list[T]:
+    """Prepares a job for each prompt. An error names the prompt at fault."""
+    prompts = [prompts] if isinstance(prompts, str | Request) else prompts
+    is_list = isinstance(prompts, Iterable) and not isinstance(prompts, Mapping)
+    require(is_list, "prompts", prompts, "a list of prompts")
+    jobs = []
+    for index, prompt in enumerate(prompts):
+        try:
+            wanted = "a whole prompt (put token ids or messages in a list of their own)"
+            require(not isinstance(prompt, int | Mapping), "it", prompt, wanted)
+            jobs.append(prepare(prompt))
+        except SharkrunError as error:
+            raise SharkrunError(f"prompts[{index}]: {error}", param=error.param) from error
+    return jobs
+
+
+async def _in_thread(prepare: Callable[[], T]) -> T:
+    """Tokenises and compiles grammars off the event loop, since those can take seconds."""
+    import asyncio  # Only here: it is slow to import.
+
+    return await asyncio.to_thread(prepare)
+
+
+async def _result_of(stream: Stream) -> Result:
+    async for _ in stream:
+        pass
+    return stream.result()
 
 
 def _make_scheduler(manifest: Manifest, options: EngineOptions, runner: ModelRunner) -> Scheduler:

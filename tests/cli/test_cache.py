@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from sharkrun.cli import cache, models, store
+from sharkrun.bundle_cache import models, store
+from sharkrun.cli import cache
 from sharkrun.errors import SharkrunError
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from tests.support import command, copy_bundle, edit_json, tiny_bundle

@@ -1,7 +1,7 @@
-"""The folder of bundles that `--model` made: what is in it, what is in use, and removal.
+"""The folder of cached bundles: what is in it, what is in use, and removal.
 
 Beside each bundle is an empty lock file, whose modification time is the bundle's last use. A
-process that exports or runs the bundle holds a shared lock on it until it ends. Removal takes the
+process that exports or runs the bundle holds a shared lock on it meanwhile. Removal takes the
 exclusive lock.
 """
 
