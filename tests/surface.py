@@ -13,7 +13,7 @@ from importlib import import_module
 from sharkrun.cli.main import COMMANDS, main
 from sharkrun.scheduling import Scheduler
 
-PACKAGES = "sharkrun", "sharkrun.scheduling", "sharkrun.cluster"
+PACKAGES = "sharkrun", "sharkrun.scheduling", "sharkrun.cluster", "sharkrun.export"
 BUILT_IN = {*dir(tuple), *dir(Exception)}
 
 
@@ -49,7 +49,7 @@ def members(name, kind):
 
 def names():
     for package in map(import_module, PACKAGES):
-        for short in package.__all__:
+        for short in getattr(package, "__all__", ()):
             name, value = f"{package.__name__}.{short}", getattr(package, short)
             yield name
             if typing.get_origin(value) is None:  # A type alias has no members of its own.

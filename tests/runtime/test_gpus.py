@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from sharkrun.cli import models, store
+from sharkrun.bundle_cache import models, store
+from sharkrun.cli.models import cached_bundle
 from sharkrun.export.compiler.target_names import explain_auto, parse_target
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.runtime.devices import gpus
@@ -135,7 +136,7 @@ def test_a_cached_bundle_is_explained_only_if_auto_passes_over_a_card(
     store.folder().mkdir()
     cached = copy_bundle(vmfb, store.vmfb_of(store.name_for("owner/a", fingerprint)))
     capsys.readouterr()
-    assert models.cached_bundle(ExportOptions("owner/a", target)) == cached
+    assert cached_bundle(ExportOptions("owner/a", target)) == cached
     assert len(capsys.readouterr().err.splitlines()) == num_lines
 
 

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.bundle.files import WEIGHTS
-from sharkrun.cli import models
+from sharkrun.bundle_cache import models
 from sharkrun.export.assemble import assemble
 from sharkrun.export.checkpoint import open_checkpoint
 from sharkrun.export.checkpoint.gguf import blocks
