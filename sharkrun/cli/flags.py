@@ -14,7 +14,7 @@ from sharkrun.cli.models import cached_bundle
 from sharkrun.cli.terminal import complain
 from sharkrun.errors import SharkrunError, require
 from sharkrun.export.options import KV, WEIGHTS, ExportOptions, read_recipe
-from sharkrun.runtime.options import EngineOptions
+from sharkrun.runtime.options import TOOL_FORMATS, EngineOptions
 from sharkrun.system.files import parse_object, read_object
 
 Flags = dict[str, tuple[Any, str, str]]  # By keyword: the flag's type, metavar and help.
@@ -62,10 +62,12 @@ _ENGINE: Flags = {
         "N",
         "adapters on the device and in a step; more take turns (default: 8)",
     ),
+    "tool_format": (str, "NAME", f"{', '.join(TOOL_FORMATS)} (default: from the chat template)"),
     "trace": (str, "FILE", "write a Chrome trace, which Perfetto opens"),
 }
 _SAMPLING: Flags = {
     "max_tokens": (int, "N", "default: the model's, else until the answer or the context ends"),
+    "min_tokens": (int, "N", "do not end the answer, or apply a stop, before N tokens"),
     "temperature": (float, "T", "0 is greedy (default: the model's, else 0)"),
     "top_k": (int, "K", "sample from the K likeliest tokens"),
     "top_p": (float, "P", "sample from the likeliest tokens that sum to this probability"),

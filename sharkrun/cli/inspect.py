@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from sharkrun.bundle.files import SUFFIXES, TEMPLATE, Bundle, sibling
+from sharkrun.bundle.files import SUFFIXES, TEMPLATE, TOKENIZER, Bundle, sibling
 from sharkrun.bundle.manifest import Manifest
 from sharkrun.cli import flags
 from sharkrun.cli.terminal import write
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.kv_cache.sizing import page_bytes, side_bytes
+from sharkrun.text.tokenizer import Tokenizer
 
 _EXAMPLES = """\
 sharkrun inspect model.vmfb --verify
@@ -53,6 +54,17 @@ def _side_pool(manifest: Manifest) -> dict[str, str]:
     return {"state": f"{size} for each sequence or snapshot"} if manifest.has_state else {}
 
 
+def _reply_format(bundle: Bundle) -> dict[str, str]:
+    manifest = bundle.manifest
+    if TEMPLATE not in manifest.files:
+        return {}
+    try:
+        texts = bundle.read_text(TOKENIZER), bundle.read_text(TEMPLATE)
+        return Tokenizer(*texts, manifest.special_tokens, manifest.vocab_size).findings.describe()
+    except SharkrunError as error:
+        return {"tool calls": f"unknown: {error}"}
+
+
 def _describe(bundle: Bundle, verified: bool) -> str:
     manifest = bundle.manifest
     runnable = "yes"
@@ -71,6 +83,7 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         f"({page_bytes(manifest) / 1024:g} KiB)",
         **_side_pool(manifest),
         "chat template": "yes" if TEMPLATE in manifest.files else "no",
+        **_reply_format(bundle),
         "sampling": _sampling(manifest.sampling),
         "target": manifest.target,
         "IREE": manifest.iree_version,

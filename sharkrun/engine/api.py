@@ -76,7 +76,9 @@ class Engine:
             runner = open_runner(bundle, options)
             on_failure.callback(runner.close)
             self._scheduler = _make_scheduler(self.manifest, options, runner)
-            self.preprocessor = Preprocessor(bundle, self._scheduler.capacity, runner.adapters)
+            self.preprocessor = Preprocessor(
+                bundle, self._scheduler.capacity, runner.adapters, options.tool_format
+            )
             if options.trace is not None:
                 self._trace = ChromeTrace(Path(options.trace).absolute())
                 observers = (*observers, self._trace)
@@ -362,7 +364,7 @@ class Engine:
             continue_final_message=continue_final_message,
             reasoning_effort=reasoning_effort,
         )
-        tokens = prompt.encode(self.capacity)
+        tokens = prompt.encode(self.capacity, sampling)
         sampling = prompt.constrain(sampling)
         request = Request(tokens, sampling, adapter=adapter, reasoning=prompt.reasoning)
         return prompt, self._prepare(request, None, False)

@@ -107,10 +107,9 @@ class Generation:
             for position, mask in enumerate(masks, first_sampled)
         ]
         if host_penalties:
-            sampled = [
-                selection._replace(edits=edits, penalties=None)
-                for selection, edits in zip(sampled, host_penalties.edits_along(draft), strict=True)
-            ]
+            for index, edits in enumerate(host_penalties.edits_along(draft)):
+                edits = self._sampler.apply_min_tokens(edits, first_sampled + index)
+                sampled[index] = sampled[index]._replace(edits=edits, penalties=None)
         return selections + sampled
 
     def accept(self, events: Sequence[Event], outcome: Outcome) -> list[int]:

@@ -20,7 +20,9 @@ if TYPE_CHECKING:
 class Preprocessor:
     """Holds a model's tokenizer, and the limits that a request has to respect."""
 
-    def __init__(self, bundle: Bundle, capacity: int, adapters: Iterable[str]) -> None:
+    def __init__(
+        self, bundle: Bundle, capacity: int, adapters: Iterable[str], tool_format: str | None = None
+    ) -> None:
         self.manifest = bundle.manifest
         self.capacity = capacity  # The most tokens that a prompt may have.
         self.adapters = list(adapters)
@@ -30,6 +32,7 @@ class Preprocessor:
             self.manifest.special_tokens,
             self.manifest.vocab_size,
             self.manifest.stop_tokens,
+            tool_format,
         )
         host.release_freed_memory()  # Parsing a tokenizer takes over ten times its file's size.
 

@@ -10,6 +10,7 @@ from sharkrun.runtime.devices.device import MAX_THREADS
 from sharkrun.scheduling import Policy
 
 MAX_ADAPTERS = 1024
+TOOL_FORMATS = ("hermes", "llama", "mistral", "qwen-coder", "lfm2")  # See `text.formats.NAMED`.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class EngineOptions:
     step_timeout: float = 60
     lora: Mapping[str, str | os.PathLike[str]] = field(default_factory=dict, hash=False)
     max_adapters: int = 8
+    tool_format: str | None = None
 
     def __post_init__(self) -> None:
         self._check_optional_numbers()
@@ -75,6 +77,8 @@ class EngineOptions:
             require(isinstance(path, str | os.PathLike | None) and path != "", name, path, "a path")
         for name in ("prefix_cache", "isolate"):
             require(isinstance(getattr(self, name), bool), name, getattr(self, name), "a bool")
+        is_known = self.tool_format is None or self.tool_format in TOOL_FORMATS
+        require(is_known, "tool_format", self.tool_format, f"one of {', '.join(TOOL_FORMATS)}")
         require_number("step_timeout", self.step_timeout, 0.1, 10**6)
         require(isinstance(self.overlap, bool | None), "overlap", self.overlap, "a bool")
         require_number("disk_cache_gb", self.disk_cache_gb, 0, 10**6)

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -16,6 +17,10 @@ from sharkrun.errors import SharkrunError, require
 from sharkrun.system.cancellation import checkpoint
 from sharkrun.text.messages import Message, plain_message
 from sharkrun.text.roles import RoleFitter
+from sharkrun.text.tools import spell_out_calls
+
+if TYPE_CHECKING:
+    from sharkrun.text.inference import Findings
 
 MAX_MESSAGES = 100_000
 MAX_SECONDS = 5  # Of CPU time. Some templates look back through all the messages at each one.
@@ -27,7 +32,17 @@ Rewrite = Callable[[list[Message]], list[Message]]
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: Mapping[str, str],
+        has_token: Callable[[str], bool] = lambda _: False,
+        tool_format: str | None = None,
+    ) -> None:
+        """`tool_format` names the format of calls, in place of what the template shows."""
+        self._source = source
+        self._has_token = has_token
+        self._tool_format = tool_format
         self._sandbox = _TimedSandbox()
         self._sandbox.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
@@ -37,7 +52,26 @@ class ChatTemplate:
             )
         except TemplateError as error:
             raise SharkrunError(f"the chat template is not valid ({error}): use --raw") from error
-        self._roles = RoleFitter(lambda *arguments: "".join(self._generate(*arguments)))
+        self._roles = RoleFitter(
+            lambda messages, variables: self.render_as_given(
+                self._fit_replies(messages), variables
+            ),
+            lambda messages: spell_out_calls(messages, self.findings.calls),
+        )
+
+    @cached_property
+    def findings(self) -> "Findings":
+        """How the model writes replies. A plain prompt never needs to know."""
+        from sharkrun.text.inference import infer
+
+        return infer(self.render_as_given, self._source, self._has_token, self._tool_format or "")
+
+    def render_as_given(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        return "".join(self._generate(messages, variables))
+
+    def _fit_replies(self, messages: list[Message]) -> list[Message]:
+        has_replies = any(message["role"] == "assistant" for message in messages)
+        return self.findings.history.apply(messages) if has_replies else messages
 
     def render(
         self,
@@ -63,11 +97,11 @@ class ChatTemplate:
             marker = secrets.token_hex(8)
             plain[-1]["content"] += f"{marker} "
             variables = {**variables, "add_generation_prompt": False}
-        text = join(self._generate(self._roles.fit(rewrite(plain)), variables))
+        text = join(self._generate(self._fit_replies(self._roles.fit(rewrite(plain))), variables))
         return _before(marker, text) if continues else text
 
     def _generate(self, messages: list[Message], variables: Mapping[str, Any]) -> Iterator[str]:
-        self._sandbox.start_clock()
+        self._sandbox.start([messages, variables])
         try:
             yield from self._template.generate(
                 {**_DEFAULT_VARIABLES, **variables}, messages=messages
@@ -76,6 +110,8 @@ class ChatTemplate:
             raise
         except Exception as error:  # A template is a program, and may fail in any way.
             raise SharkrunError(f"the chat template refused the messages: {error}") from error
+        finally:
+            self._sandbox.finish()
 
 
 class _TimedSandbox(ImmutableSandboxedEnvironment):
@@ -87,9 +123,22 @@ class _TimedSandbox(ImmutableSandboxedEnvironment):
         )
         self._clock = threading.local()
 
-    def start_clock(self) -> None:
+    def start(self, inputs: object) -> None:
+        self._clock.inputs = inputs
+        self._clock.given_lists = None
         self._clock.deadline = time.thread_time() + MAX_SECONDS
         self._clock.num_lookups = 0
+
+    def finish(self) -> None:
+        vars(self._clock).pop("inputs", None)  # The thread should not keep a long chat alive.
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Lets a template use a list of its own making as a queue. Its inputs stay read-only."""
+        if type(obj) is list and attr in ("append", "pop") and hasattr(self._clock, "inputs"):
+            if self._clock.given_lists is None:
+                self._clock.given_lists = _list_ids(self._clock.inputs)
+            return id(obj) not in self._clock.given_lists
+        return super().is_safe_attribute(obj, attr, value)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         self._count_lookup()
@@ -113,6 +162,18 @@ class _TimedSandbox(ImmutableSandboxedEnvironment):
             )
 
 
+def _list_ids(value: object) -> set[int]:
+    """Returns the ids of the containers within a value."""
+    ids = set()
+    pending = [value]
+    while pending:
+        each = pending.pop()
+        if isinstance(each, Mapping | list | tuple) and id(each) not in ids:
+            ids.add(id(each))
+            pending += each.values() if isinstance(each, Mapping) else each
+    return ids
+
+
 def with_tool_use(default: str, tool_use: str) -> str:
     """Combines two templates into one, which uses `tool_use` when tools are offered."""
     # Jinja drops one newline after a tag, and one at the end of a template.
@@ -134,6 +195,7 @@ def _generation_as_if(tag: re.Match[str]) -> str:
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Replaces Jinja's own filter, which escapes for HTML."""
+    value = list(value) if isinstance(value, Iterator) else value  # As `map` gives.
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -4,35 +4,38 @@
 so it also works at a cluster's ingress, where there is no engine.
 """
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 from sharkrun.errors import SharkrunError, get_typed, require, require_known
 from sharkrun.requests import CONSTRAINTS, Sampling
 from sharkrun.text import lark
 from sharkrun.text.blame import blaming
-from sharkrun.text.chat import Rewrite
-from sharkrun.text.messages import plain_message
-from sharkrun.text.reply import (
-    END_THINK,
-    THINK,
-    Reasoning,
-    ReplyParser,
-    reasoning_after,
-    reasoning_rules,
-)
+from sharkrun.text.formats import END_THINK
+from sharkrun.text.messages import Message, plain_message
+from sharkrun.text.reply import Reasoning, ReplyParser, reasoning_after
+from sharkrun.text.reply_grammar import ReplyGrammar
 from sharkrun.text.reply_reader import ReplyReader
 from sharkrun.text.tokenizer import Tokenizer
-from sharkrun.text.tools import Tool, call_format, call_rules, spell_out_tools
+from sharkrun.text.tools import (
+    Tool,
+    describe_answer,
+    describe_tools,
+    spell_out_calls,
+    with_instructions,
+)
 
 MAX_TOOLS = 512
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_EFFORTS = (None, "", "default", "auto")  # How clients leave it to the model.
 _THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates differ.
 _READS_A_SWITCH = re.compile(r"\b(enable_thinking|reasoning_effort)\b|\bthinking is\b")
+_TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+_LOG = logging.getLogger(__name__)
 Json = dict[str, Any]
 
 
@@ -62,9 +65,8 @@ class ChatPrompt:
             self._callable, self._must_call = _read_tool_choice(offered, tool_choice)
         self._tokenizer = tokenizer
         self._messages = _read_messages(messages)
-        self._format = call_format(tokenizer.template or "")
         names_one = isinstance(tool_choice, Mapping) and "allowed_tools" not in tool_choice
-        self._is_single_call = names_one or not parallel_tool_calls
+        self._is_single = names_one or not parallel_tool_calls
         self._shown = offered if self._callable else []
         self._variables = _effort_variables(reasoning_effort) | dict(template_variables or {})
         self._continues = continue_final_message
@@ -75,27 +77,47 @@ class ChatPrompt:
             )
         self.reasoning: Reasoning  # Where the reply starts. It is known once rendered.
 
-    def encode(self, capacity: int) -> list[int]:
-        """Returns the prompt's tokens, unless they are well over `capacity`."""
-        return self._tokenizer.encode_rendered(self.render(capacity))
+    def encode(self, capacity: int, sampling: Sampling | None = None) -> list[int]:
+        """Returns the prompt's tokens, unless they are well over `capacity`.
 
-    def render(self, capacity: int) -> str:
+        A model that may call a tool or answer is told of the JSON Schema in `sampling`.
+        """
+        return self._tokenizer.encode_rendered(self.render(capacity, sampling))
+
+    def render(self, capacity: int, sampling: Sampling | None = None) -> str:
+        with blaming("messages"):
+            found = self._tokenizer.findings
         variables = self._variables
-        rewrite: Rewrite = list
-        if not self._format.is_native:
-            rewrite = partial(spell_out_tools, tools=self._shown)
-        elif self._shown:
-            described = [{"type": "function", "function": tool} for tool in self._shown]
+        instructions = []
+        if self._shown and found.lists_tools:
+            defaults = _TOOL_DEFAULTS if found.history.needs_whole_tools else {}
+            described = [
+                {"type": "function", "function": {**tool, **defaults, **tool}}
+                for tool in self._shown
+            ]
             variables = variables | {"tools": described}
+        elif self._shown:
+            instructions.append(describe_tools(self._shown, found.calls))
+            if not found.origin:
+                _warn_of_no_format()
+        if self._shown and not self._must_call and sampling and sampling.json_schema is not None:
+            instructions.append(describe_answer(sampling.json_schema))
+
+        def rewrite(messages: list[Message]) -> list[Message]:
+            turns = messages if found.origin else spell_out_calls(messages)
+            return with_instructions(turns, instructions)
+
         with blaming("messages"):
             text = self._tokenizer.render(
                 self._messages, variables, capacity, continues=self._continues, rewrite=rewrite
             )
         if self._continues:
-            self.reasoning = _reasoning_within(plain_message(self._messages[-1])["content"], text)
+            self.reasoning = _reasoning_within(
+                plain_message(self._messages[-1])["content"], text, found.reply.reasoning
+            )
             return text
         text += self._reasoning_to_skip(text)
-        self.reasoning = reasoning_after(text)
+        self.reasoning = reasoning_after(text, found.reply.reasoning)
         return text
 
     def constrain(self, sampling: Sampling) -> Sampling:
@@ -104,30 +126,43 @@ class ChatPrompt:
         The sampling is returned as it is if the reply is free, or can only be the answer.
         """
         answer = None if self._must_call else lark.answer_rule(sampling)
-        may_reason = self._may_reason()
-        has_more_than_answer = bool(answer and (self._callable or may_reason))
-        if not (self._must_call or has_more_than_answer):
+        if self._must_call or answer:
+            is_wrapped = bool(self._tokenizer.findings.reply.content_openings)
+            is_answer_alone = not (self._callable or self._may_reason() or is_wrapped)
+            return sampling if is_answer_alone else self._with_grammar(sampling, answer)
+        if not self._callable or sampling.constraint or sampling.ignore_eos or self._continues:
             return sampling
-        endings = []
-        rules = []
-        if answer:
-            endings.append("answer")
-            rules.append(f"answer: {answer}")
+        try:
+            constrained = self._with_grammar(sampling, None)
+            self._tokenizer.vocabulary.compile(constrained)  # It is kept for the request.
+        except SharkrunError as error:
+            if any(tool.get("strict") for tool in self._callable):
+                error.param = "tools"
+                raise
+            _LOG.warning("tool calls are not held to their schemas: %s", error)
+            return sampling
+        return constrained
+
+    def _with_grammar(self, sampling: Sampling, answer: str | None) -> Sampling:
+        tokenizer = self._tokenizer
+        grammar = ReplyGrammar(tokenizer.findings.reply, self._special_token, tokenizer.stop_tokens)
+        endings = [grammar.content(answer)] if answer else []
         if self._callable:
-            endings.append("calls")
-            rules += call_rules(self._format, self._callable, self._is_single_call, self._tag)
-        if may_reason:
-            rules += reasoning_rules(self.reasoning == "open", self._tag)
-        opening = "reasoning" if may_reason else ""
-        start = f"start: {opening} ({' | '.join(endings)})"
-        constraints: Json = dict.fromkeys(CONSTRAINTS) | {"grammar": "\n".join([start, *rules])}
+            write = grammar.calls if answer or self._must_call else grammar.content_or_calls
+            try:
+                endings.append(write(self._callable, self._is_single))
+            except RecursionError as error:
+                raise SharkrunError("the tools are nested too deeply", param="tools") from error
+        opening = grammar.reasoning(self.reasoning == "open") if self._may_reason() else ""
+        text = grammar.finish(f"{opening} ({' | '.join(endings)})")
+        constraints: Json = dict.fromkeys(CONSTRAINTS) | {"grammar": text}
         return replace(sampling, **constraints)
 
     def reply_reader(self) -> ReplyReader:
         """Returns a new reader, for the reply of one choice."""
-        names = {tool["name"] for tool in self._callable}
-        parser = ReplyParser(self.reasoning == "open", self._format if names else None, names)
-        return ReplyReader(parser, self._is_single_call)
+        schemas = {tool["name"]: tool.get("parameters", {}) for tool in self._callable}
+        parser = ReplyParser(self.reasoning == "open", self._tokenizer.findings.reply, schemas)
+        return ReplyReader(parser, self._is_single)
 
     def _reasoning_to_skip(self, text: str) -> str:
         """Returns empty reasoning, if none is wanted and the template has no way to say so."""
@@ -135,9 +170,11 @@ class ChatPrompt:
         is_unwanted = variables.get("reasoning_effort") == "none"
         if not is_unwanted or any(variables.get(name) for name in _THINKING_SWITCHES):
             return ""
-        reasoning = reasoning_after(text)
+        opening, closing = tags = self._tokenizer.reasoning_tags
+        space = "\n" if closing == END_THINK else ""
+        reasoning = reasoning_after(text, tags)
         if reasoning == "open":
-            return f"\n{END_THINK}\n\n"
+            return f"{space}{closing}{space * 2}"
         has_switch = _READS_A_SWITCH.search(self._tokenizer.template or "")
         has_turn = variables.get("add_generation_prompt", True)
         if (
@@ -146,7 +183,7 @@ class ChatPrompt:
             and has_turn
             and not has_switch
         ):
-            return f"{THINK}\n\n{END_THINK}\n\n"
+            return f"{opening}{space * 2}{closing}{space * 2}"
         return ""
 
     def _may_reason(self) -> bool:
@@ -154,12 +191,18 @@ class ChatPrompt:
             return self._tokenizer.knows_reasoning
         return self.reasoning == "open"
 
-    def _tag(self, text: str) -> str:
-        """Writes a tag in Lark. One that is a special token has to be named by its id."""
+    def _special_token(self, text: str) -> int | None:
+        """Returns the id of a tag that a grammar cannot match as text."""
         token = self._tokenizer.find(text)
-        if token is not None and self._tokenizer.vocabulary.is_special(token):
-            return f"<[{token}]>"
-        return lark.literal(text)
+        return token if token is not None and self._tokenizer.vocabulary.is_special(token) else None
+
+
+@lru_cache(maxsize=1)  # Once is enough.
+def _warn_of_no_format() -> None:
+    _LOG.warning(
+        "the chat template shows no format for tool calls, so the model is asked for Hermes JSON: "
+        "name another with --tool-format"
+    )
 
 
 def _read_list(name: str, given: Any) -> Sequence[Any]:
@@ -181,14 +224,14 @@ def _effort_variables(effort: str | None) -> Json:
     return {"reasoning_effort": effort} | dict.fromkeys(_THINKING_SWITCHES, effort != "none")
 
 
-def _reasoning_within(content: str, text: str) -> Reasoning:
+def _reasoning_within(content: str, text: str, tags: tuple[str, str]) -> Reasoning:
     """Says where a message that is to be continued has got to. The prompt `text` ends with it."""
     if not content.strip():
-        return reasoning_after(text)
-    if END_THINK in content:
+        return reasoning_after(text, tags)
+    if tags[1] in content:
         return "none"
     before = text.rstrip().removesuffix(content.strip())
-    is_open = content.lstrip().startswith(THINK) or reasoning_after(before) == "open"
+    is_open = content.lstrip().startswith(tags[0]) or reasoning_after(before, tags) == "open"
     return "open" if is_open else "none"
 
 

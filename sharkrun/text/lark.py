@@ -24,14 +24,18 @@ def literal(text: str) -> str:
     return _dumps(text)
 
 
+def regex_rule(regex: str) -> str:
+    import llguidance  # Only here: most runs have no grammar.
+
+    return f"/{llguidance.regex_to_lark(replace_surrogates(regex), 'dw')}/"
+
+
 def answer_rule(sampling: Sampling) -> str | None:
     """Returns the right-hand side of a rule for a request's schema, regex or choices."""
     if sampling.json_schema is not None:
         return json_rule(sampling.json_schema)
     if sampling.regex is not None:
-        import llguidance  # Only here: most runs have no grammar.
-
-        return f"/{llguidance.regex_to_lark(replace_surrogates(sampling.regex), 'dw')}/"
+        return regex_rule(sampling.regex)
     if sampling.choices:
         # One regex, since the parser takes no more than 2,000 alternatives.
         return f"/({'|'.join(map(_escape, sampling.choices))})/"

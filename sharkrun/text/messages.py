@@ -8,7 +8,7 @@ from typing import Any
 from sharkrun.errors import SharkrunError, Unsupported, require
 
 Message = dict[str, Any]  # A plain one: its role and its content are text.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ.
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ.
 _ROLES = {"developer": "system", "function": "tool"}
 _MEDIA = {"image": "images", "audio": "audio parts", "video": "videos", "file": "files"}
 
@@ -25,8 +25,13 @@ def plain_message(message: Mapping[str, Any]) -> Message:
     if calls:
         require(isinstance(calls, list | tuple), "tool_calls", calls, "a list")
         plain["tool_calls"] = [_plain_call(call) for call in calls]
-    if reasoning := [plain[name] for name in _REASONING_KEYS if name in plain]:
-        plain = {"thinking": reasoning[0], **plain, "reasoning_content": reasoning[0]}
+    if reasoning := [plain[name] for name in REASONING_KEYS if name in plain]:
+        plain = {
+            "thinking": reasoning[0],
+            "reasoning": reasoning[0],
+            **plain,
+            "reasoning_content": reasoning[0],
+        }
     content = plain.get("content")
     if content is None and plain["role"] in ("assistant", "tool"):
         content = plain.get("refusal", "")

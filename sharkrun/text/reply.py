@@ -1,246 +1,192 @@
-"""Splits an assistant's reply into reasoning, content and tool calls, as its text arrives.
-
-The parser is a generator that yields whenever it needs more text. It emits nothing that later
-text could change, so the pieces join to the same reply however the text was cut.
-"""
+"""Splits an assistant's reply into reasoning, content and tool calls, as its text arrives."""
 
 import json
 import re
-from collections.abc import Callable, Collection, Generator
+from collections.abc import Mapping
 from contextlib import suppress
-from typing import Literal, NamedTuple
+from typing import Any, Literal
 
-from sharkrun.text.tools import CallFormat
+from sharkrun.text.arguments import BraceMatcher, ParameterReader, read_json
+from sharkrun.text.formats import END_THINK, THINK, CallFormat, ReplyFormat
+from sharkrun.text.markup import ID, NAME, TAG, atoms
+from sharkrun.text.scanner import Piece, Scanner, Waiting
 
-THINK, END_THINK = "<think>", "</think>"
-# The start of a call, up to the brace that opens its arguments. The group is the tool's name.
-_CALL_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
-_MAX_HEAD_LENGTH = 1024  # Characters. A call with a longer head is read whole.
 # Where a reply starts: past any reasoning, where it may open some, or within it.
 Reasoning = Literal["none", "possible", "open"]
-Kind = Literal["reasoning", "content", "name", "arguments"]
-Parsing = Generator[None, None, bool]  # Yields to wait for text, and returns if it succeeded.
+# A call's id, where models leave it out. Ours takes its place in any case.
+_OPTIONAL_ID = re.compile(rf', "id": "{ID}"|(?<={NAME})(?:{TAG.pattern}){ID}')
+# The opening of a call that is one JSON object. The group is what comes before the object.
+_OBJECT_OPENING = re.compile(rf'(.*)\{{\s*"name":\s*"{NAME}",\s*"\w+":\s*', re.DOTALL)
+_MAX_RESCANNED = 1024  # Characters of a rejected call that are searched again for another.
 
 
-class Piece(NamedTuple):
-    """Some text of one kind. A name starts a call, and the arguments after it are that call's."""
-
-    kind: Kind
-    text: str
-
-
-def reasoning_after(prompt: str) -> Reasoning:
+def reasoning_after(prompt: str, tags: tuple[str, str] = (THINK, END_THINK)) -> Reasoning:
     """Says how the reply to a chat starts, from the end of its prompt."""
+    opening, closing = tags
     ending = prompt.rstrip()
-    if ending.endswith(THINK):
+    if ending.endswith(opening):
         return "open"
-    return "none" if ending.endswith(END_THINK) else "possible"
+    # A closing that also starts a message, as Harmony's does, ends every prompt.
+    is_closed = ending.endswith(closing) and bool(TAG.fullmatch(atoms(closing)[-1]))
+    is_closed = is_closed and (len(TAG.findall(closing)) == 1 or opening in ending[-200:])
+    return "none" if is_closed else "possible"
 
 
-def reasoning_rules(is_open: bool, tag: Callable[[str], str]) -> list[str]:
-    """Returns the Lark rule `reasoning`, and those it uses. The prompt may have opened it."""
-    closing = tag(END_THINK)
-    thought = f"thought: /(?s:.*)/ {closing}"
-    if closing.startswith('"'):  # It is plain text, at whose first appearance the match must end.
-        thought = f"thought[lazy]: /(?s:.*)/ {closing}"
-    whole = r"thought /\n{1,2}/?"
-    if is_open:
-        return [f"reasoning: {whole}", thought]
-    return [f"reasoning: ({tag(THINK)} {whole})?", thought]
+def _variants(*markups: str) -> list[str]:
+    """Returns each markup, and then the other ways in which models write it."""
+    variants = [*markups, *(_OPTIONAL_ID.sub("", markup) for markup in markups)]
+    for one, other in (('"arguments"', '"parameters"'), ('"parameters"', '"arguments"')):
+        variants += [markup.replace(one, other) for markup in variants]
+    return list(dict.fromkeys(variants))
 
 
 class ReplyParser:
-    """Parses one reply. With a call format, it finds calls to the tools of these names."""
+    """Parses one reply. It finds calls to the tools in `schemas`, which has their parameters."""
 
     def __init__(
         self,
         starts_in_reasoning: bool,
-        call_format: CallFormat | None = None,
-        names: Collection[str] = (),
+        form: ReplyFormat | None = None,
+        schemas: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
-        self._format = call_format
-        self._names = names
-        # What has arrived, and has not been emitted or skipped, is `_held` and then `_text`.
-        # Whitespace that may yet be skipped moves to `_held`, so that it is not scanned again.
-        self._held: list[str] = []
-        self._text = ""
-        self._num_rejected = 0  # Characters of `_text` that are not searched again for a call.
+        self._format = form or ReplyFormat()
+        self._schemas = schemas or {}
+        self._calls = self._format.calls if schemas else None
+        self._openings: list[str] = []
+        self._object_opening = ""
+        if calls := self._calls:
+            self._openings = _variants(calls.opening, *calls.other_openings)
+            if not calls.parameters and (match := _OBJECT_OPENING.fullmatch(calls.opening)):
+                self._object_opening = match[1] + "{"
+        self._scanner = Scanner()
+        self._num_rejected = 0  # Characters that are not searched again for a call.
         self.is_in_call = False  # Whether a call's arguments have begun, and have not ended.
-        self._is_last = False
-        self._pieces: list[Piece] = []
         self._parsing = self._parse_reply(starts_in_reasoning)
 
     def add(self, text: str, is_last: bool) -> list[Piece]:
         """Takes more text, and returns the pieces that are now certain."""
-        self._text += text
-        self._is_last = is_last
-        self._pieces = []
+        scanner = self._scanner
+        scanner.text += text
+        scanner.is_last = is_last
+        scanner.pieces = []
         next(self._parsing, None)
-        return self._pieces
+        return scanner.pieces
 
-    def _parse_reply(self, starts_in_reasoning: bool) -> Generator[None, None, None]:
-        if (yield from self._skip_tag(THINK)) or starts_in_reasoning:
-            yield from self._skip_space()
-            yield from self._emit_until(END_THINK, "reasoning")
-            yield from self._skip_space()
-        if self._format and self._format.opening:
-            opening = self._format.opening
-            while (space := (yield from self._emit_until(opening, "content"))) is not None:
-                if (yield from self._parse_call()):
-                    yield from self._skip_tag(self._format.closing)
-                    yield from self._skip_space()
-                else:
-                    self._pieces.append(Piece("content", space + opening))
-                    self._emit("content", self._num_rejected)
-                    self._num_rejected = 0
-        elif self._format:  # Calls are bare JSON, which can only come first.
-            while (yield from self._parse_call()):
-                yield from self._skip_tag(";")
-                yield from self._skip_space()
-        self._emit_all("content")
-        while (yield from self._wait_for_text()):
-            self._emit_all("content")
+    def _parse_reply(self, starts_in_reasoning: bool) -> Waiting[None]:
+        scanner = self._scanner
+        form = self._format
+        opening, closing = form.reasoning
+        if (yield from scanner.skip(opening)) or starts_in_reasoning:
+            yield from scanner.skip_space()
+            while (yield from scanner.emit_before([closing], "reasoning")):
+                if (yield from scanner.skip(closing)):
+                    break
+                scanner.emit("reasoning", 1)
+            yield from scanner.skip_space()
+        if self._calls and self._calls.is_bare:
+            while (yield from self._parse_calls(self._calls)):
+                yield from scanner.skip(";")
+            self._openings = _variants(*self._calls.other_openings)
+            self._object_opening = ""
+        if (yield from self._skip_any([*form.content_openings])):
+            yield from scanner.skip_space()
+        around = (*form.content_openings, form.content_closing, form.beside_calls)
+        dropped = [markup for markup in around if TAG.search(markup)]
+        markups = [markup for markup in (*self._openings, self._object_opening, *dropped) if markup]
+        while markups and (yield from scanner.emit_before(markups, "content")):
+            if self._calls and (yield from self._parse_calls(self._calls)):
+                continue
+            if self._num_rejected or not (yield from self._skip_any(dropped)):
+                scanner.emit("content", self._num_rejected or 1)
+                self._num_rejected = 0
+        scanner.put("content", scanner.take(len(scanner.text)))
+        while (yield from scanner.wait()):
+            scanner.put("content", scanner.take(len(scanner.text)))
 
-    def _parse_call(self) -> Parsing:
-        """Reads a call to a known tool, or leaves the text as it is."""
-        yield from self._hold_space()
-        if not self._text.startswith("{"):
+    def _parse_calls(self, calls: CallFormat) -> Waiting[bool]:
+        """Reads a run of calls to known tools, or leaves the text as it is."""
+        scanner = self._scanner
+        name = yield from self._read_name(self._openings, calls)
+        if not name and not (yield from self._parse_whole_call()):
             return False
-        braces = _BraceMatcher()
-        num_scanned = 0
-        while not (head := _CALL_HEAD.match(self._text, 0, _MAX_HEAD_LENGTH)):
-            if len(self._text) >= _MAX_HEAD_LENGTH or braces.find_end(self._text[num_scanned:]):
-                return (yield from self._parse_whole_call())
-            num_scanned = len(self._text)
-            if not (yield from self._wait_for_text()):
-                return False
-        if head[1] not in self._names:
-            return False
-        self._pieces.append(Piece("name", head[1]))
-        self._held = []
-        self._text = self._text[head.end() - 1 :]  # From the arguments' opening brace.
-        self.is_in_call = True
-        braces = _BraceMatcher()
-        while not (end := braces.find_end(self._text)):
-            self._emit("arguments", len(self._text))
-            if not (yield from self._wait_for_text()):
+        betweens = _variants(calls.between) if calls.between else []
+        closings = _variants(calls.closing)
+        while True:
+            if name and not (yield from self._parse_arguments(name, calls)):
+                scanner.take(len(scanner.text))
                 return True
-        self._emit("arguments", end)
-        self.is_in_call = False
-        yield from self._skip_tag("}")
+            if not (name := (yield from self._read_name(betweens, calls))):
+                break
+        if not (yield from self._skip_any(closings)):  # Models leave out the end of it.
+            for atom in atoms(closings[-1]):
+                if not atom.isspace() and not (yield from scanner.skip(atom)):
+                    break
+        yield from scanner.skip_space()
         return True
 
-    def _parse_whole_call(self) -> Parsing:
-        """Reads a call that cannot be streamed: its arguments are missing, or before its name."""
-        braces = _BraceMatcher()
-        parts = []
-        while not (end := braces.find_end(self._text)):
-            parts.append(self._text)
-            self._text = ""
-            if not (yield from self._wait_for_text()):
+    def _parse_arguments(self, name: str, calls: CallFormat) -> Waiting[bool]:
+        scanner = self._scanner
+        scanner.put("name", name)
+        self.is_in_call = True
+        if not calls.parameters:
+            self.is_in_call = not (yield from read_json(scanner))
+        elif (yield from ParameterReader(scanner, calls.parameters, self._schemas[name]).read()):
+            # Only the closing shows that no argument is missing.
+            first = next(iter(atoms(calls.closing.strip())), "")
+            if (yield from scanner.peek(first)) or (
+                calls.between and (yield from scanner.peek(calls.between))
+            ):
+                scanner.put("arguments", "}")
+                self.is_in_call = False
+        if self.is_in_call:  # It was cut short or is malformed, and the rest cannot be read.
+            while (yield from scanner.wait()):
+                scanner.take(len(scanner.text))
+        return not self.is_in_call
+
+    def _read_name(self, markups: list[str], calls: CallFormat) -> Waiting[str]:
+        """Reads up to the arguments of a known tool, if one of the markups leads there."""
+        brace = "" if calls.parameters else "{"
+        for markup in markups:
+            match = yield from self._scanner.peek(markup + brace)
+            if match and match["slot"] in self._schemas:
+                self._scanner.take(match.end() - len(brace))
+                return match["slot"]
+        return ""
+
+    def _parse_whole_call(self) -> Waiting[bool]:
+        """Reads a JSON call that cannot be streamed: its arguments are missing, or come first."""
+        scanner = self._scanner
+        match = self._object_opening and (yield from scanner.peek(self._object_opening))
+        if not match:
+            return False
+        start = match.end() - 1
+        parts = [scanner.text[:start]]
+        scanner.text = scanner.text[start:]
+        braces = BraceMatcher()
+        while not (end := braces.find_end(scanner.text)):
+            parts.append(scanner.text)
+            scanner.text = ""
+            if not (yield from scanner.wait()):
                 break
         end += sum(map(len, parts))
-        self._text = "".join(parts) + self._text
+        scanner.text = "".join(parts) + scanner.text
         with suppress(ValueError, RecursionError):
-            call = json.loads(self._text[:end])
+            call = json.loads(scanner.text[start:end])
             name = call.get("name")
             if_missing: object = {} if len(call) == 1 else None  # A name alone is a call.
             arguments = call.get("arguments", call.get("parameters", if_missing))
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-            if isinstance(name, str) and name in self._names and isinstance(arguments, dict):
-                self._pieces += [Piece("name", name), Piece("arguments", json.dumps(arguments))]
-                self._held = []
-                self._text = self._text[end:]
+            if isinstance(name, str) and name in self._schemas and isinstance(arguments, dict):
+                scanner.put("name", name)
+                scanner.put("arguments", json.dumps(arguments))
+                scanner.take(end - 1)  # The last brace belongs to the closing.
                 return True
-        if end >= _MAX_HEAD_LENGTH:  # Nested openings would each have it scanned again.
+        if end >= _MAX_RESCANNED:  # Nested openings would each have it scanned again.
             self._num_rejected = end
         return False
 
-    def _emit_until(self, tag: str, kind: Kind) -> Generator[None, None, str | None]:
-        """Emits the text before a tag. Returns the whitespace between them, or None if no tag."""
-        while (at := self._text.find(tag)) < 0:
-            # Hold back an ending that might be the start of the tag, and the space before it.
-            starts = range(max(len(self._text) - len(tag), 0), len(self._text) + 1)
-            held_from = next(start for start in starts if tag.startswith(self._text[start:]))
-            self._emit(kind, len(self._text[:held_from].rstrip()))
-            self._hold_leading_space()
-            if not (yield from self._wait_for_text()):
-                self._emit_all(kind)
-                return None
-        after = self._text[at + len(tag) :]
-        self._text = self._text[:at]
-        self._emit(kind, len(self._text.rstrip()))
-        space = "".join(self._held) + self._text
-        self._held = []
-        self._text = after
-        return space
-
-    def _skip_tag(self, tag: str) -> Parsing:
-        """Drops a tag and the whitespace before it, if that is what comes next."""
-        yield from self._hold_space()
-        while not self._text.startswith(tag):
-            if not tag.startswith(self._text) or not (yield from self._wait_for_text()):
-                return False
-        self._held = []
-        self._text = self._text[len(tag) :]
-        return True
-
-    def _skip_space(self) -> Generator[None, None, None]:
-        yield from self._hold_space()
-        self._held = []
-
-    def _hold_space(self) -> Generator[None, None, None]:
-        """Waits for something that is not whitespace, and holds back the whitespace before it."""
-        self._hold_leading_space()
-        while not self._text and (yield from self._wait_for_text()):
-            self._hold_leading_space()
-
-    def _hold_leading_space(self) -> None:
-        rest = self._text.lstrip()
-        if len(rest) < len(self._text):
-            self._held.append(self._text[: len(self._text) - len(rest)])
-            self._text = rest
-
-    def _wait_for_text(self) -> Parsing:
-        """Suspends the parser until the next `add`. Returns False if there will be none."""
-        if self._is_last:
-            return False
-        yield
-        return True
-
-    def _emit(self, kind: Kind, count: int) -> None:
-        """Emits this many characters, if any, after the whitespace that was held back."""
-        if count:
-            self._pieces.append(Piece(kind, "".join(self._held) + self._text[:count]))
-            self._held = []
-            self._text = self._text[count:]
-
-    def _emit_all(self, kind: Kind) -> None:
-        self._text = "".join(self._held) + self._text
-        self._held = []
-        self._emit(kind, len(self._text))
-
-
-class _BraceMatcher:
-    """Follows a JSON object through consecutive parts of its text."""
-
-    def __init__(self) -> None:
-        self._depth = 0
-        self._in_string = False
-        self._is_escaped = False
-
-    def find_end(self, text: str) -> int:
-        """Returns the index after its closing brace, or 0 if that is still to come."""
-        for index, character in enumerate(text):
-            if self._is_escaped:
-                self._is_escaped = False
-            elif self._in_string:
-                self._is_escaped = character == "\\"
-                self._in_string = character != '"'
-            elif character == '"':
-                self._in_string = True
-            elif character in "{}":
-                self._depth += 1 if character == "{" else -1
-                if not self._depth:
-                    return index + 1
-        return 0
+    def _skip_any(self, markups: list[str]) -> Waiting[bool]:
+        for markup in markups:
+            if (yield from self._scanner.skip(markup)):
+                return True
+        return False

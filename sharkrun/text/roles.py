@@ -12,7 +12,6 @@ from typing import Any
 
 from sharkrun.errors import SharkrunError
 from sharkrun.text.messages import Message
-from sharkrun.text.tools import spell_out_tools
 
 _ROLES = {"S": "system", "U": "user", "A": "assistant", "C": "assistant", "T": "tool"}
 _CALL_ID = "a1b2c3d4e"  # Mistral's templates want nine letters and digits.
@@ -24,15 +23,20 @@ _SEPARATOR = "\n\n"
 class RoleFitter:
     """Rewrites conversations for one template, which `render` runs."""
 
-    def __init__(self, render: Callable[[list[Message], dict[str, Any]], str]) -> None:
+    def __init__(
+        self,
+        render: Callable[[list[Message], dict[str, Any]], str],
+        spell_out_calls: Callable[[list[Message]], list[Message]],
+    ) -> None:
         self._render = render
+        self._spell_out_calls = spell_out_calls
         self._shows = cache(self._try)
 
     def fit(self, messages: list[Message]) -> list[Message]:
         if not messages or not self._shows("U"):
             return messages
         if _has_role(messages, "tool") and not self._shows("UCT"):
-            messages = spell_out_tools(messages, [])
+            messages = self._spell_out_calls(messages)
         if _has_role(messages, "system"):
             messages = self._fit_system(messages)
         roles = [message["role"] for message in messages]

@@ -17,13 +17,15 @@ from functools import lru_cache
 from typing import NamedTuple, TypeVar
 
 from sharkrun.requests import Sampling
-from sharkrun.text.reply import END_THINK, THINK, Reasoning
+from sharkrun.text.formats import END_THINK, THINK
+from sharkrun.text.reply import Reasoning
 from sharkrun.text.streaming import Detokenizer
 from sharkrun.text.tokenizer import Tokenizer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MARKERS = range(0xD800, 0xE000)
 _MAX_SPACE_BEFORE_THINK = 2  # Characters. Some models write a newline before they reason.
+_CONTEXT_LENGTH = 8  # The prompt's last tokens, which the first new ones are decoded after.
 Symbols = TypeVar("Symbols", str, tuple[int, ...])
 
 
@@ -39,8 +41,13 @@ class Stops:
     def __init__(self, tokenizer: Tokenizer, sampling: Sampling, reasoning: Reasoning) -> None:
         self.tokenizer = tokenizer
         self.reasoning = reasoning  # Where the reply starts.
+        self.min_tokens = sampling.min_tokens  # A stop that ends within these does not apply.
         self.sequences = sorted(sampling.stop_sequences)
-        self.strings = _sort_strings(tuple(sampling.stop), tokenizer.hidden_tokens)
+        self.tags = (THINK, END_THINK)
+        self.strings = _SortedStrings([], [], {})
+        if sampling.stop:  # Only then is the chat template probed.
+            self.tags = tokenizer.reasoning_tags
+            self.strings = _sort_strings(tuple(sampling.stop), tokenizer.hidden_tokens, self.tags)
         self.is_empty = not sampling.stop and not self.sequences
 
 
@@ -50,19 +57,26 @@ class TextStream:
     def __init__(self, stops: Stops, prompt: Sequence[int]) -> None:
         tokenizer = stops.tokenizer
         self._stops = stops
-        self._detokenizer = Detokenizer(tokenizer.decode, prompt, tokenizer.spelling)
+        context = tokenizer.without_special(prompt[-_CONTEXT_LENGTH:])
+        self._detokenizer = Detokenizer(tokenizer.decode, context, tokenizer.spelling)
         self._held: tuple[int, ...] = ()  # Tokens that might be the start of a stop sequence.
         self._anywhere = _StringFilter(stops.strings.anywhere)
-        self._in_answer = _AnswerFilter(stops)
+        self._answer_strings = _StringFilter(stops.strings.in_answer)
+        self._in_answer = _AnswerFilter(stops, self._answer_strings)
+        self._num_tokens = 0
         self.is_stopped = False
 
     def add(self, token: int, is_end: bool, is_last: bool) -> str:
         """Returns the text that a token adds. `is_end` marks an end token, which has no text."""
         if self._stops.is_empty and not is_last:
             return self._detokenizer.add(token)
+        self._num_tokens += 1
+        may_stop = self._num_tokens > self._stops.min_tokens
+        self._anywhere.may_stop = may_stop
+        self._answer_strings.may_stop = may_stop
         sequences = self._stops.sequences
         tokens = (*self._held, token)
-        hits = [len(stop) for stop in sequences if tokens[-len(stop) :] == stop]
+        hits = [len(stop) for stop in sequences if may_stop and tokens[-len(stop) :] == stop]
         is_last = is_last or bool(hits)
         cut = len(tokens) - max(hits, default=1 if is_end else 0)
         if not is_last:
@@ -86,6 +100,7 @@ class _StringFilter:
     def __init__(self, sorted_stops: Sequence[str]) -> None:
         self._stops = sorted_stops
         self._held = ""
+        self.may_stop = True
         self.is_stopped = False
 
     def add(self, text: str, is_last: bool) -> str:
@@ -95,7 +110,7 @@ class _StringFilter:
         text = self._held + text
         found = ((text.find(stop, max(first_end - len(stop), 0)), stop) for stop in self._stops)
         # The stop that ends first wins, so the result does not depend on how text was split.
-        if hits := [(at + len(stop), at) for at, stop in found if at >= 0]:
+        if self.may_stop and (hits := [(at + len(stop), at) for at, stop in found if at >= 0]):
             self.is_stopped = True
             return text[: min(hits)[1]]
         cut = len(text) if is_last else _possible_start(text, self._stops)
@@ -106,10 +121,12 @@ class _StringFilter:
 class _AnswerFilter:
     """Lets reasoning pass, and filters the answer. It divides them where `ReplyParser` does."""
 
-    def __init__(self, stops: Stops) -> None:
-        self._filter = _StringFilter(stops.strings.in_answer)
+    def __init__(self, stops: Stops, strings: _StringFilter) -> None:
+        self._filter = strings
         self._reasoning = stops.reasoning if stops.strings.in_answer else "none"
-        self._max_space = _MAX_SPACE_BEFORE_THINK if stops.tokenizer.knows_reasoning else 0
+        self._opening, self._closing = stops.tags
+        may_reason = self._reasoning != "none" and stops.tokenizer.knows_reasoning
+        self._max_space = _MAX_SPACE_BEFORE_THINK if may_reason else 0
         self._held = ""  # The start of the reply, while it might yet open reasoning.
         self._tail = ""  # The end of the reasoning so far, where its closing tag may have begun.
         self._skips_space = False  # The whitespace after reasoning is not part of the answer.
@@ -130,10 +147,10 @@ class _AnswerFilter:
     def _add_at_start(self, text: str, is_last: bool) -> str:
         text = self._held + text
         start = text.lstrip()
-        if start.startswith(THINK):
+        if start.startswith(self._opening):
             self._reasoning = "open"
             return self._filter.add("", is_last=True) + self.add(text, is_last)
-        if is_last or not THINK.startswith(start):
+        if is_last or not self._opening.startswith(start):
             self._reasoning = "none"
             return self.add(text, is_last)
         space = text[: len(text) - len(start)]
@@ -144,9 +161,9 @@ class _AnswerFilter:
         return self._filter.add(space, is_last=False)
 
     def _add_in_reasoning(self, text: str, is_last: bool) -> str:
-        before, is_closed, after = (self._tail + text).partition(END_THINK)
+        before, is_closed, after = (self._tail + text).partition(self._closing)
         if not is_closed:
-            self._tail = before[1 - len(END_THINK) :]
+            self._tail = before[1 - len(self._closing) :]
             return text
         self._reasoning = "none"
         self._skips_space = True
@@ -164,7 +181,9 @@ def _possible_start(symbols: Symbols, sorted_stops: Sequence[Symbols]) -> int:
 
 
 @lru_cache(maxsize=4)  # A request's prompts all have the same stops.
-def _sort_strings(stops: tuple[str, ...], hidden: frozenset[tuple[int, str]]) -> _SortedStrings:
+def _sort_strings(
+    stops: tuple[str, ...], hidden: frozenset[tuple[int, str]], tags: tuple[str, str]
+) -> _SortedStrings:
     """Divides stop strings between the two filters. One with a lone surrogate never matches."""
     possible = {stop for stop in stops if not _SURROGATE.search(stop)}
     joined = "\0".join(possible)
@@ -174,7 +193,7 @@ def _sort_strings(stops: tuple[str, ...], hidden: frozenset[tuple[int, str]]) ->
     for (_, text, token), code in zip(named, _MARKERS, strict=False):  # The longest text first.
         markers[token] = chr(code)
         marked = {stop: each.replace(text, chr(code)) for stop, each in marked.items()}
-    anywhere = {stop for stop in possible if THINK in stop or END_THINK in stop}
+    anywhere = {stop for stop in possible if any(tag in stop for tag in tags)}
     in_answer = possible - anywhere  # A model may also spell a special token out, as text.
     anywhere |= set(marked.values()) - possible
     return _SortedStrings(sorted(anywhere), sorted(in_answer), markers)

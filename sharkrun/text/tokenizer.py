@@ -16,13 +16,15 @@ from sharkrun.requests import Prompt
 from sharkrun.system.cancellation import checkpoint
 from sharkrun.system.files import MAX_CHARACTERS
 from sharkrun.text.chat import ChatTemplate, Rewrite
+from sharkrun.text.formats import END_THINK, THINK
 from sharkrun.text.length import check_characters, join_if_it_may_fit
-from sharkrun.text.reply import END_THINK, Reasoning, reasoning_after
+from sharkrun.text.reply import Reasoning, reasoning_after
 from sharkrun.text.streaming import Spelling
 from sharkrun.text.surrogates import replace_surrogates
 
 if TYPE_CHECKING:
     from sharkrun.text.grammar import Vocabulary
+    from sharkrun.text.inference import Findings
 
 _TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")  # Text, even where they are special.
 # Tokenising takes over a hundred bytes a character, so only a few long texts are done at once.
@@ -41,15 +43,18 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         vocab_size: int,
         stop_tokens: Sequence[int] = (),
+        tool_format: str | None = None,
     ) -> None:
         """`definition` is a tokenizer.json. With none, prompts are token ids and text is empty."""
         self.template = template
-        self.knows_reasoning = END_THINK in (template or "")
+        self._tool_format = tool_format
         self._special_tokens = special_tokens
         self._vocab_size = vocab_size
-        self._stop_tokens = [token for token in stop_tokens if 0 <= token < vocab_size]
+        self.stop_tokens = [token for token in stop_tokens if 0 <= token < vocab_size]
         self._tokenizer = None
-        self._hidden: dict[int, str] = {}  # Special tokens, which `decode` leaves out.
+        self._special: dict[
+            int, str
+        ] = {}  # `decode` leaves out those that mark nothing in a reply.
         self._spellings: dict[int, Spelling | None] = {}
         self._long_texts = threading.Semaphore(_MAX_LONG_TEXTS)
         self._vocabulary_lock = threading.Lock()
@@ -62,8 +67,45 @@ class Tokenizer:
             self._tokenizer.no_padding()
             added = self._tokenizer.get_added_tokens_decoder().items()
             special = {number: token.content for number, token in added if token.special}
-            self._hidden = {number: text for number, text in special.items() if text not in _TAGS}
-        self.hidden_tokens = frozenset(self._hidden.items())  # Each one's id and text.
+            self._special = {number: text for number, text in special.items() if text not in _TAGS}
+
+    @property
+    def findings(self) -> "Findings":
+        """How the model writes replies. The first use probes the chat template."""
+        return self._template.findings
+
+    @cached_property
+    def _usable_findings(self) -> "Findings | None":
+        try:
+            return self.findings
+        except SharkrunError:  # There is no valid template, which a raw prompt does not need.
+            return None
+
+    @property
+    def knows_reasoning(self) -> bool:
+        return bool(self._usable_findings and self._usable_findings.knows_reasoning)
+
+    @property
+    def reasoning_tags(self) -> tuple[str, str]:
+        found = self._usable_findings
+        return found.reply.reasoning if found else (THINK, END_THINK)
+
+    @cached_property
+    def hidden_tokens(self) -> frozenset[tuple[int, str]]:
+        """The id and the text of each token that `decode` leaves out."""
+        return frozenset(item for item in self._special.items() if self._is_hidden(item[0]))
+
+    def _is_hidden(self, token: int) -> bool:
+        if token not in self._special:
+            return False
+        return token in self.stop_tokens or self._special[token] not in self._markup
+
+    @cached_property
+    def _markup(self) -> str:
+        return self._usable_findings.reply.markup() if self._usable_findings else ""
+
+    def without_special(self, token_ids: Sequence[int]) -> list[int]:
+        return [token for token in token_ids if token not in self._special]
 
     def encode(
         self, prompt: Prompt, raw: bool = False, capacity: int = MAX_CHARACTERS
@@ -150,8 +192,8 @@ class Tokenizer:
         return encoding
 
     def decode(self, token_ids: Sequence[int]) -> str:
-        """Returns the text of tokens, without the special ones."""
-        shown = [token for token in token_ids if token not in self._hidden]
+        """Returns the text of tokens, without the special ones that mark nothing in a reply."""
+        shown = [token for token in token_ids if not self._is_hidden(token)]
         return self._tokenizer.decode(shown, False) if self._tokenizer else ""
 
     def spelling(self, token: int) -> Spelling | None:
@@ -161,7 +203,7 @@ class Tokenizer:
         return self._spellings[token]
 
     def _find_spelling(self, token: int) -> Spelling | None:
-        if token in self._hidden or not self._tokenizer or not self._tokenizer.id_to_token(token):
+        if self._is_hidden(token) or not self._tokenizer or not self._tokenizer.id_to_token(token):
             return Spelling("", "")
         alone = self.decode([token])
         if not alone or "\ufffd" in alone or not self._decodes_token_by_token:
@@ -217,7 +259,7 @@ class Tokenizer:
             return "its bundle has no tokenizer"
         size = max(self._vocab_size, self._tokenizer.get_vocab_size())
         try:
-            return Vocabulary(self._tokenizer.to_str(), size, self._stop_tokens)
+            return Vocabulary(self._tokenizer.to_str(), size, self.stop_tokens)
         except ValueError as error:
             return " ".join(str(error).split())[:300]
 
@@ -225,7 +267,12 @@ class Tokenizer:
     def _template(self) -> ChatTemplate:
         if self.template is None:
             raise SharkrunError("this model has no chat template: give a prompt, not messages")
-        return ChatTemplate(self.template, self._special_tokens)
+        return ChatTemplate(
+            self.template,
+            self._special_tokens,
+            lambda text: self.find(text) is not None,
+            self._tool_format,
+        )
 
     def token_id(self, item: Any) -> int:
         """Checks that something is the id of a token, and returns it as an int."""

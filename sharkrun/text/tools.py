@@ -1,56 +1,23 @@
-"""How a model is told of tools, and how it writes a call."""
+"""Tells a model of tools and calls in plain turns, where its chat template does not."""
 
-import json
-import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from sharkrun.errors import SharkrunError
-from sharkrun.requests import MAX_GRAMMAR_LENGTH
-from sharkrun.text.lark import json_rule, literal
+from sharkrun.text.formats import HERMES, CallFormat, dumps
 from sharkrun.text.messages import Message
-from sharkrun.text.schema import as_strict
 
-MAX_CALLS = 16  # In a reply that is held to calls.
 Tool = Mapping[str, Any]  # OpenAI's function object: a name, a description and parameters.
 
 
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is a JSON object of a name and its arguments, between two tags if there are any."""
-
-    opening: str
-    closing: str
-    arguments_key: str
-    is_native: bool = True  # The chat template itself writes tools, calls and their results.
-
-
-HERMES = CallFormat("<tool_call>", "</tool_call>", "arguments")
-LLAMA = CallFormat("", "", "parameters")
-# For a template that knows nothing of tools: `spell_out_tools` asks the model for Hermes's form.
-FALLBACK = CallFormat(HERMES.opening, HERMES.closing, HERMES.arguments_key, is_native=False)
-
-
-def call_format(template: str) -> CallFormat:
-    """Infers from a chat template's source how its model writes calls."""
-    if re.search(r"\btools\b", template):
-        if HERMES.opening in template:
-            return HERMES
-        if "ipython" in template or "<|python_tag|>" in template:
-            return LLAMA
-    return FALLBACK
-
-
-def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[Message]:
-    """Spells tools, calls and results out in plain turns, for a template that knows of none."""
+def spell_out_calls(messages: Sequence[Message], syntax: CallFormat = HERMES) -> list[Message]:
+    """Writes calls in the assistant's turns, and their results in the user's."""
     turns: list[Message] = []
     parts: list[list[str]] = []  # Of each turn's content.
     for message in messages:
         turn = {name: value for name, value in message.items() if name != "tool_calls"}
         own_parts = [message["content"]]
-        for call in message.get("tool_calls", ()):
-            own_parts.append(f"{FALLBACK.opening}\n{_dumps(call['function'])}\n{FALLBACK.closing}")
+        if calls := message.get("tool_calls"):
+            own_parts.append(syntax.write([call["function"] for call in calls]))
         if message["role"] == "tool":
             turn["role"] = "user"
             own_parts = ["<tool_response>", *own_parts, "</tool_response>"]
@@ -61,55 +28,27 @@ def spell_out_tools(messages: Sequence[Message], tools: Sequence[Tool]) -> list[
         parts.append(own_parts)
     for turn, own_parts in zip(turns, parts, strict=True):
         turn["content"] = "\n".join(filter(None, own_parts))
-    if not tools:
-        return turns
-    instructions = [
-        "These functions are at your disposal:",
-        *map(_dumps, tools),
-        "To use one, answer in this form:",
-        f'{FALLBACK.opening}\n{{"name": "its name", "arguments": {{...}}}}\n{FALLBACK.closing}',
-    ]
-    if turns[0]["role"] == "system":
-        instructions.insert(0, turns.pop(0)["content"] + "\n")
-    return [{"role": "system", "content": "\n".join(instructions)}, *turns]
+    return turns
 
 
-def call_rules(
-    syntax: CallFormat, tools: Sequence[Tool], is_single: bool, tag: Callable[[str], str]
-) -> list[str]:
-    """Returns the Lark rule `calls`, and those it uses. `tag` writes a tag in Lark."""
-    if len(_dumps([tool.get("parameters") for tool in tools])) > MAX_GRAMMAR_LENGTH:
-        raise SharkrunError(
-            f"the tools' parameters are over the limit of {MAX_GRAMMAR_LENGTH} characters",
-            param="tools",
-        )
-    call = "body"
-    separator = '"; "'
-    if syntax.opening:
-        call = rf'{tag(syntax.opening)} "\n" body "\n" {tag(syntax.closing)}'
-        separator = r'"\n"'
-    more = "" if is_single else f" ({separator} call){{0,{MAX_CALLS - 1}}}"
-    heads = (f'{{"name": {_dumps(tool["name"])}, "{syntax.arguments_key}": ' for tool in tools)
-    bodies = (f'{literal(head)} arguments{index} "}}"' for index, head in enumerate(heads))
-    return [
-        f"calls: call{more}",
-        f"call: {call}",
-        f"body: {' | '.join(bodies)}",
-        *(f"arguments{index}: {json_rule(_arguments(tool))}" for index, tool in enumerate(tools)),
-    ]
+def describe_tools(tools: Sequence[Tool], syntax: CallFormat) -> str:
+    """Returns instructions that list the tools, and show how to call one."""
+    arguments = {"key": "value"} if syntax.parameters else {}
+    example = syntax.write([{"name": "its name", "arguments": arguments}]).replace("{}", "{...}")
+    lines = ["These functions are at your disposal:", *map(dumps, tools)]
+    return "\n".join([*lines, "To use one, answer in this form:", example])
 
 
-def _arguments(tool: Tool) -> dict[str, Any]:
-    """Returns the schema of a tool's arguments, closed to properties that it does not list."""
-    schema = {"type": "object", **(tool.get("parameters") or {"properties": {}})}
-    listed = schema.get("properties")
-    required = schema.get("required", [])
-    is_plain = not {"$ref", "allOf", "anyOf", "oneOf"} & schema.keys()
-    if is_plain and isinstance(listed, dict) and isinstance(required, list):
-        requires_unlisted = any(str(name) not in listed for name in required)
-        schema.setdefault("additionalProperties", requires_unlisted)
-    return as_strict(schema) if tool.get("strict") else schema
+def describe_answer(schema: Mapping[str, Any]) -> str:
+    """Returns instructions for a model that may either call a tool or answer in JSON."""
+    return f"When you need no more tools, answer with JSON that fits this schema:\n{dumps(schema)}"
 
 
-def _dumps(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)
+def with_instructions(messages: list[Message], instructions: Sequence[str]) -> list[Message]:
+    """Adds paragraphs to the first system message, or makes one of them."""
+    if not instructions:
+        return messages
+    if messages[0]["role"] == "system":
+        instructions = [messages[0]["content"], *instructions]
+        messages = messages[1:]
+    return [{"role": "system", "content": "\n\n".join(instructions)}, *messages]

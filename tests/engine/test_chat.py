@@ -6,7 +6,9 @@ import jsonschema
 import pytest
 
 from sharkrun import Engine, Request, Sampling, SharkrunError
+from sharkrun.cli import inspect
 from tests.support import tiny_bundle, with_template
+from tests.text.test_formats import TEMPLATES
 
 TEMPLATE = """{% for tool in tools or [] %}({{tool.function.name}}){% endfor %}
 {%- for m in messages %}[{{m.role}} {{m.content}}
@@ -89,6 +91,28 @@ def test_a_call_that_is_demanded_fits_its_schema(engine, tool_choice, names):
     (call,) = reply.tool_calls
     assert call.name in names and not reply.text
     jsonschema.validate(json.loads(call.arguments), SCHEMA)
+
+
+@pytest.mark.parametrize(
+    ("tool_format", "opening"), [(None, "<call>g<k>k</k><v>"), ("mistral", "[TOOL_CALLS]g[ARGS]")]
+)
+def test_a_call_is_made_in_the_models_own_format(tool_format, opening, capfd):
+    tags = ["<call>", "</call>", "[TOOL_CALLS]"]
+    bundle = with_template(
+        tiny_bundle(),
+        TEMPLATES["pairs"].replace(
+            " | tojson }}{% for m", " | map(attribute='function.name') | join }}{% for m"
+        ),
+        tags,
+        True,
+    )
+    with Engine.load(bundle, tool_format=tool_format) as loaded:
+        choice = {"function": {"name": "g"}}
+        reply = loaded.chat(QUESTION, tools=TOOLS, tool_choice=choice, reasoning_effort="none")
+    assert reply.result.text.startswith(opening) and reply.finish_reason == "tool_calls"
+    jsonschema.validate(json.loads(reply.tool_calls[0].arguments), SCHEMA)
+    inspect.run([str(bundle)])
+    assert "<call>NAME<k>KEY</k><v>VALUE</v></call> (from the chat" in capfd.readouterr().out
 
 
 def test_a_reply_goes_back_into_the_conversation(engine):

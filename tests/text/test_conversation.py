@@ -172,9 +172,10 @@ def test_a_templates_own_variable_wins_over_the_effort():
 @pytest.mark.parametrize("mode", ["auto", "required"])
 def test_allowed_tools_are_the_only_ones_called_but_all_are_shown(mode):
     choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": TOOLS[1:]}}
-    prompt = ChatPrompt(byte_level(ANY_ROLE), QUESTION, tools=TOOLS, tool_choice=choice)
+    prompt = ChatPrompt(byte_level(ANY_ROLE, [256]), QUESTION, tools=TOOLS, tool_choice=choice)
     assert prompt.render(1000) == rendered(ANY_ROLE, QUESTION, tools=TOOLS)
-    assert bool(prompt.constrain(Sampling()).grammar) == (mode == "required")
+    grammar = prompt.constrain(Sampling()).grammar
+    assert r"\"g\"" in grammar and r"\"f\"" not in grammar
     text = '<tool_call>{"name": "f"}</tool_call><tool_call>{"name": "g"}</tool_call>'
     assert [call.name for call in prompt.reply_reader().add(text, "stop").tool_calls] == ["g"]
 

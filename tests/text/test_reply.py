@@ -2,16 +2,18 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sharkrun.text import formats
 from sharkrun.text.reply import ReplyParser
-from sharkrun.text.tools import HERMES, LLAMA, spell_out_tools
+from sharkrun.text.tools import describe_tools, spell_out_calls, with_instructions
 
+HERMES, LLAMA = formats.ReplyFormat(formats.HERMES), formats.ReplyFormat(formats.LLAMA)
 F = '{"name": "f", "arguments": {"k":3}}'
 G = '{"name": "g", "arguments": {}}'
 TWO = [("name", "f"), ("arguments", '{"k":3}'), ("name", "g"), ("arguments", "{}")]
 
 
 def parse(parts, form, is_thinking=False):
-    parser = ReplyParser(is_thinking, form, {"f", "g"})
+    parser = ReplyParser(is_thinking, form, {"f": {}, "g": {}})
     joined = []
     for index, part in enumerate(parts):
         for kind, text in parser.add(part, index == len(parts) - 1):
@@ -55,11 +57,11 @@ def test_a_reply_split_at_every_position(form, text, want):
 )
 @pytest.mark.parametrize("unit", [" ", "x", "<tool_call>{"])
 def test_text_that_is_held_back_is_not_scanned_at_each_step(form, opening, unit):
-    parser = ReplyParser(False, form, {"f"})
+    parser = ReplyParser(False, form, {"f": {}})
     pieces = parser.add(opening, False)
     for _ in range(1500):
         pieces += parser.add(unit, False)
-        assert len(parser._text) <= 1024
+        assert len(parser._scanner.text) <= 1024
     pieces += parser.add("", True)
     assert "".join(text for _, text in pieces) == opening.removeprefix("<think>") + unit * 1500
 
@@ -75,7 +77,7 @@ def test_reasoning_that_the_prompt_opened():
 
 
 def test_arguments_are_given_out_as_they_come():
-    parser = ReplyParser(False, HERMES, {"f"})
+    parser = ReplyParser(False, HERMES, {"f": {}})
     assert parser.add(f"<tool_call>{F[:-3]}", False) == [("name", "f"), ("arguments", '{"k":')]
 
 
@@ -94,7 +96,8 @@ def test_a_template_without_tools_gets_them_as_plain_turns():
     messages = [{"role": "system", "content": "Be brief."}]
     messages += [{"role": "assistant", "content": "", "tool_calls": [call]}]
     messages += [{"role": "tool", "content": text} for text in ("one", "two")]
-    system, assistant, user = spell_out_tools(messages, [{"name": "f", "description": "Finds"}])
+    described = describe_tools([{"name": "f", "description": "Finds"}], formats.HERMES)
+    system, assistant, user = with_instructions(spell_out_calls(messages), [described])
     assert system["content"].startswith("Be brief.") and "Finds" in system["content"]
     assert parse([assistant["content"]], HERMES) == [("name", "f"), ("arguments", '{"k": 3}')]
     assert user["role"] == "user" and user["content"].count("<tool_response>") == 2
