@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 
 from sharkrun import Engine, Sampling, SharkrunError
+from sharkrun.engine.generation import Generation
 from sharkrun.scheduling import StepCosts
 from tests.support import copy_bundle, edit_manifest, random_prompts, tiny_bundle
 
@@ -65,3 +66,24 @@ def test_overlap_and_drafts_change_no_bit(engine, speculates, monkeypatch):
     with Engine.load(tiny_bundle(), overlap=True, speculate=draft) as other:
         assert [result.choices for result in other.generate(PROMPTS, sampling)] == want
         assert bool(other.stats()["accepted_tokens"]) == speculates
+
+
+@pytest.mark.parametrize(
+    ("count", "text"),
+    [(0, "a"), (2, "a"), (3, "axyb"), (5, "axyb"), (6, "axybxyc")],
+)
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_a_stop_that_ends_within_min_tokens_is_ignored(engine, count, text, as_tokens):
+    stop = {"stop_token_ids": [engine.tokenize("xy", raw=True)]} if as_tokens else {"stop": "xy"}
+    assert first_choice(engine, Sampling(regex="axybxyc", min_tokens=count, **stop)).text == text
+
+
+def test_it_holds_with_the_hosts_penalties_of_an_old_bundle(engine, monkeypatch):
+    sampling = replace(EAGER_TO_END, min_tokens=9, repetition_penalty=1.5)
+    want = first_choice(engine, sampling)
+    monkeypatch.setattr(
+        "sharkrun.engine.api.Generation",
+        lambda *given, **named: Generation(*given, **named | {"has_history": False}),
+    )
+    assert first_choice(engine, sampling) == want
+    assert len(want.token_ids) == 10
