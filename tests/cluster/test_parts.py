@@ -9,7 +9,7 @@ from sharkrun.bundle.files import Bundle
 from sharkrun.cluster import build_app, resources
 from sharkrun.cluster.client import RemoteJob
 from sharkrun.cluster.replica import OutputBatch
-from sharkrun.cluster.router import MAX_EXTRA_QUEUE, SentPages, choose, page_keys
+from sharkrun.cluster.router import MAX_EXTRA_QUEUE, ReplicaPages, SentPages, choose, page_keys
 from sharkrun.engine import PROMPT_CHOICE
 from sharkrun.runtime.options import EngineOptions
 from tests.support import sharkrun, tiny_bundle
@@ -44,6 +44,27 @@ def test_the_router_shares_only_what_a_cache_would_and_forgets_from_the_end():
     assert sent.match(salted) == 0
     sent.add(salted, limit=7)
     assert (sent.match(keys), sent.match(salted)) == (2, 5)
+
+
+def test_a_full_replica_gives_up_a_short_prefix_but_not_a_conversation():
+    def keys(conversation, num_pages):
+        return [b"system", *(bytes([conversation, page]) for page in range(num_pages - 1))]
+
+    def route(request_keys):
+        return choose([0, 0], [each.saving(request_keys, 30) for each in (full, empty)])
+
+    full = ReplicaPages()
+    empty = ReplicaPages()
+    for conversation in (0, 1, 2):
+        full.add(conversation, keys(conversation, 8), 30)
+    assert full.open.overflow(keys(3, 8), 30) == 1 + 4 * (7 + 2) - 30  # One page is shared.
+    assert route(keys(3, 8)) == 1
+    full.open.remove(0)
+    assert route(keys(0, 12)) == 0
+    assert route(keys(3, 8)) == 0
+    for conversation in (1, 2, 2):
+        full.open.remove(conversation)
+    assert full.open.overflow([], 0) == 2
 
 
 def test_a_request_without_a_seed_resumes_with_the_one_it_was_given():
