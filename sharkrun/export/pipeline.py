@@ -10,6 +10,7 @@ from sharkrun.export.compiler import program
 from sharkrun.export.compiler.compile import compile_module
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.compiler.trace import trace
+from sharkrun.export.memory_plan import warn_before_download
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.options import ExportOptions
 from sharkrun.export.rebuild import from_bundle
@@ -24,6 +25,7 @@ def export(options: ExportOptions, vmfb: Path, report: Report = lambda *_: None)
     initialise_vector_math()
     with staged(vmfb) as staged_vmfb:
         report("Reading the model", 0.0)
+        warn_before_download(options)
         read = from_bundle if options.model.endswith(VMFB) else from_checkpoint
         source = read(options.model, options)
         target = parse_target(str(source.options.target))

@@ -2,7 +2,7 @@
 
 import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from sharkrun.export.assemble import ModelSource, WeightLoader
 from sharkrun.export.calibration import samples
 from sharkrun.export.calibration.forward import is_calibrated
 from sharkrun.export.checkpoint import Checkpoint, open_checkpoint
+from sharkrun.export.checkpoint.preview import PublishedConfig, headers_of, is_config_only
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.config import Config
 from sharkrun.export.end_of_turn import end_of_turn
@@ -26,7 +27,7 @@ from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.table_digest import table_digest
-from sharkrun.export.weights.formats import chosen_format, common_format, format_for
+from sharkrun.export.weights.formats import WeightFormat, chosen_format, common_format, format_for
 from sharkrun.export.weights.registry import NATIVE
 from sharkrun.text.tokenizer import Tokenizer
 
@@ -60,9 +61,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
             checkpoint.check(stored[tensor], shape)
         return lambda: weight.make(lambda tensor: checkpoint.tensor(stored[tensor]))
 
-    is_native = options.weights == NATIVE
-    weights = checkpoint.native_kind() if is_native else str(options.weights)
-    layer_formats = _layer_formats(checkpoint, model, str(options.weights))
+    weights, layer_formats = _formats(checkpoint, model, str(options.weights))
     # Formats do not depend on the target, the cache or the context.
     target = replace(parse_target("cpu:portable"), num_devices=options.tensor_parallel or 1)
     exported = build_model(
@@ -111,6 +110,41 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     )
 
 
+def outline(name: str, options: ExportOptions) -> ModelSource:
+    """Gives what decides a bundle's sizes, and downloads no weights. It cannot be assembled."""
+    options = options.over(DEFAULTS)
+    asked = str(options.weights)
+    if is_config_only(name):
+        published = PublishedConfig(name, options.revision)
+        settings, _ = choose_implementation(published.config, options.implementation or "auto")
+        _refuse_split_trace(settings, options)
+        model = describe(Config(settings))
+        weights = published.dtype if asked == NATIVE else asked
+        layer_formats = _layer_formats(model, asked, published.expected_format)
+    else:
+        with headers_of(name, options.revision) as (path, revision):
+            checkpoint, settings, _ = _open(path, replace(options, revision=revision))
+            weights, layer_formats = _formats(checkpoint, describe(Config(settings)), asked)
+
+    def find_weight(key: str, size: int, weight: WeightSource) -> WeightLoader:
+        raise ValueError("an outline has no weights")
+
+    return ModelSource(
+        name=name,
+        bundle_id="",
+        config=settings,
+        options=options,
+        weights=weights,
+        texts={},
+        stop_tokens=[],
+        special_tokens={},
+        sampling={},
+        notes=[],
+        layer_formats=layer_formats,
+        find_weight=find_weight,
+    )
+
+
 def _open(name: str, options: ExportOptions) -> tuple[Checkpoint, dict[str, Any], list[str]]:
     """Gives the checkpoint, the config to build its model from, and notes on that choice."""
     implementation = options.implementation or "auto"
@@ -131,24 +165,44 @@ def _open(name: str, options: ExportOptions) -> tuple[Checkpoint, dict[str, Any]
         settings, refusal = choose(_untied(stored.config))
     if ROUTE_KEY not in settings:
         return stored, settings, []
-    if (options.tensor_parallel or 1) > 1:
-        raise SharkrunError(
-            "--tensor-parallel cannot split a model that is traced from transformers' code: "
-            "export it for one device"
-        )
+    _refuse_split_trace(settings, options)
     note = "The model is traced from transformers' code"
     if refusal:
         note += f", since sharkrun's own file refuses it ({refusal})"
     return seen_by(settings), settings, [note, *traced(settings).notes()]
 
 
-def _layer_formats(checkpoint: Checkpoint, model: CausalLM, weights: str) -> dict[str, str]:
-    """Names linear layers' formats, for a value of `--weights`. A layer's experts share one."""
+def _refuse_split_trace(settings: dict[str, Any], options: ExportOptions) -> None:
+    if ROUTE_KEY in settings and (options.tensor_parallel or 1) > 1:
+        raise SharkrunError(
+            "--tensor-parallel cannot split a model that is traced from transformers' code: "
+            "export it for one device"
+        )
+
+
+def _formats(checkpoint: Checkpoint, model: CausalLM, asked: str) -> tuple[str, dict[str, str]]:
+    """Names the model's format and its layers' own, for a value of `--weights`."""
+
+    def own_format(tensor: str, role: str, inputs: int) -> WeightFormat | None:
+        return checkpoint.own_format(_name_in(checkpoint, tensor))
+
+    weights = checkpoint.native_kind() if asked == NATIVE else asked
+    return weights, _layer_formats(model, asked, own_format)
+
+
+def _layer_formats(
+    model: CausalLM, weights: str, own_format: Callable[[str, str, int], WeightFormat | None]
+) -> dict[str, str]:
+    """Names linear layers' formats, for a value of `--weights`. A layer's experts share one.
+
+    `own_format` takes a tensor's name, its projection's role and its number of inputs.
+    """
     formats = {}
     for projection in (each for each in model.modules() if isinstance(each, Projection)):
-        for name in projection.parts:
-            tensors = (_name_in(checkpoint, each) for each in projection.tensors_of([name]))
-            kept = [format for format in map(checkpoint.own_format, tensors) if format]
+        for name, part in projection.parts.items():
+            tensors = projection.tensors_of([name])
+            own = (own_format(tensor, projection.role, part.inputs) for tensor in tensors)
+            kept = [format for format in own if format]
             if weights == NATIVE:
                 if kept:
                     formats[name] = common_format(kept).name

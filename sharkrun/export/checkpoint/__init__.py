@@ -77,17 +77,26 @@ def open_checkpoint(
                     f"{model} is a file: name the checkpoint's folder, a GGUF file, or a bundle"
                 )
         return Gguf(path, check_config)
-    if path.suffix.lower() == ".gguf" and not path.is_dir():
+    if is_hub_gguf(model):
         return Gguf(_download_gguf(model, revision), check_config)
     return Folder(model, revision, check_config)
 
 
-def _download_gguf(model: str, revision: str | None) -> Path:
+def is_hub_gguf(model: str) -> bool:
+    return model.lower().endswith(".gguf") and not Path(model).exists()
+
+
+def split_hub_gguf(model: str) -> tuple[str, str]:
+    """Splits OWNER/REPO/FILE.gguf into the repository and the file's name."""
     parts = model.split("/", 2)
     if len(parts) < 3 or parts[0] in ("", "~") or Path(parts[0]).is_dir():
         raise SharkrunError(f"there is no file {model}: give its path, or OWNER/REPO/FILE.gguf")
     owner, repository_name, name = parts
-    repository = f"{owner}/{repository_name}"
+    return f"{owner}/{repository_name}", name
+
+
+def _download_gguf(model: str, revision: str | None) -> Path:
+    repository, name = split_hub_gguf(model)
     names = part_names(name)
 
     def has_all(folder: Path) -> bool:

@@ -20,7 +20,7 @@ class Files:
             refuse_revision(model, revision)
             self.folder = Path(model)
             return
-        self.folder = self._repository.open(revision, first, _has_weights)
+        self.folder = self._repository.open(revision, first, has_weights)
         self._remote = self._repository.listing(self.folder.name)
 
     def __contains__(self, name: str) -> bool:
@@ -51,5 +51,5 @@ def refuse_revision(model: str, revision: str | None) -> None:
         raise SharkrunError(f"{model} is on this machine, so it has no revisions: drop --revision")
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
     return any(path.suffix in (".safetensors", ".bin") for path in folder.iterdir())

@@ -11,13 +11,14 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, TypeVar
 
 import huggingface_hub
 from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils import hf_raise_for_status, parse_ratelimit_headers
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, parse_ratelimit_headers
 
 from sharkrun.errors import SharkrunError
 
@@ -69,6 +70,33 @@ class Repository:
     def download(self, revision: str | None, names: Sequence[str]) -> Path:
         """Downloads those of the files that exist and are not cached, and returns their folder."""
         return self._retrying(revision, lambda: self._snapshot(revision, names, is_local=False))
+
+    def is_cached(
+        self, revision: str | None, names: Sequence[str], is_usable: Callable[[Path], bool]
+    ) -> bool:
+        """Whether the cache has a folder with which `open` could do without the hub."""
+        cached = self._cached(revision, names)
+        return cached is not None and is_usable(cached)
+
+    def read(self, revision: str | None, name: str, start: int, count: int) -> tuple[bytes, int]:
+        """Returns up to `count` bytes of a file from `start`, and its size. Nothing is cached."""
+
+        def request() -> tuple[bytes, int]:
+            url = huggingface_hub.hf_hub_url(self._model, name, revision=revision)
+            headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}"}
+            session = huggingface_hub.get_session()
+            with session.stream("GET", url, headers=headers, follow_redirects=True) as response:
+                if response.status_code == HTTPStatus.NOT_FOUND:
+                    raise SharkrunError(f"{self._model} has no file {name}: check its spelling")
+                hf_raise_for_status(response)
+                size = response.headers.get("Content-Range", "").rpartition("/")[2]
+                if response.status_code != HTTPStatus.PARTIAL_CONTENT or not size.isdecimal():
+                    raise SharkrunError(
+                        f"{constants.ENDPOINT} does not send parts of {name}: download the file"
+                    )
+                return next(response.iter_bytes(count), b""), int(size)
+
+        return self._retrying(revision, request)
 
     def listing(self, commit: str) -> set[str]:
         """Names the commit's files, or none if the cache has no list and the hub did not answer."""

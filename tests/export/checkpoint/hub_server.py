@@ -23,6 +23,7 @@ class Hub(ThreadingHTTPServer):
         self.branches = {}
         self.advertised = None  # If set, the API names this commit, which the hub may not hold.
         self.downloaded = []
+        self.bytes_in_parts = 0  # Sent for requests with a Range.
         self.token = None  # If set, the model is gated.
         self.requests = []  # Each one's time, and its "METHOD path".
         self.faults = {}  # By a pattern of "METHOD path": the statuses and headers to answer first.
@@ -75,6 +76,12 @@ class Handler(BaseHTTPRequestHandler):
             return self.refuse(401, "GatedRepo")
         if name not in files:
             return self.refuse(404, "EntryNotFound")
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""):
+            start = int(wanted[1])
+            part = files[name][start : int(wanted[2]) + 1]
+            hub.bytes_in_parts += len(part)
+            span = f"bytes {start}-{start + len(part) - 1}/{len(files[name])}"
+            return self.answer(206, part, {"Content-Range": span})
         if self.command == "GET":
             hub.downloaded.append(name)
         self.answer(200, files[name], {"X-Repo-Commit": commit, "ETag": f'"{sha(files[name])}"'})

@@ -73,12 +73,17 @@ class Stored:
         )
 
 
-def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
-    """Reads the metadata and the table of tensors, and checks that they lie within the file."""
+def read_header(
+    path: Path, num_present: float = math.inf
+) -> tuple[dict[str, Any], dict[str, Stored]]:
+    """Reads the metadata and the table of tensors, and checks that they lie within the file.
+
+    If only the first `num_present` bytes have been downloaded, a longer header raises `EOFError`.
+    """
     with open_binary(path) as stream:
         if stream.read(4) != MAGIC:
             raise SharkrunError("it is not GGUF, and may be a Git LFS pointer: download it again")
-        reader = _Reader(stream)
+        reader = _Reader(stream, num_present)
         if (version := reader.number("I")) not in (2, 3):
             is_big_endian = version != 0 and version & 0xFFFF == 0
             what = "big-endian" if is_big_endian else f"of version {version}"
@@ -108,7 +113,8 @@ def read_header(path: Path) -> tuple[dict[str, Any], dict[str, Stored]]:
 class _Reader:
     """Reads a header's fields in order, and refuses counts and sizes beyond the limits."""
 
-    def __init__(self, stream: BinaryIO) -> None:
+    def __init__(self, stream: BinaryIO, num_present: float) -> None:
+        self._num_present = num_present
         self._stream = stream
         self._items_left = _MAX_ITEMS
         self.at = stream.tell()
@@ -120,6 +126,8 @@ class _Reader:
             raise SharkrunError("it is truncated or damaged in its header: download it again")
         if self.at > _MAX_HEADER_BYTES:
             raise _damaged(f"its header is over {_MAX_HEADER_BYTES} bytes")
+        if self.at > self._num_present:
+            raise EOFError
         return self._stream.read(count)
 
     def number(self, code: str) -> Any:

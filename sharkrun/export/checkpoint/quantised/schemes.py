@@ -1,7 +1,7 @@
 """Checks a checkpoint's `quantization_config`, and chooses how its layers are read.
 
 Which layers are quantised is seen from their tensors, so lists of targets and of exceptions are not
-read. A setting that changes what the tensors mean is either understood or refused.
+read here. A setting that changes what the tensors mean is either understood or refused.
 """
 
 from collections.abc import Callable, Mapping
@@ -12,12 +12,16 @@ from typing import Any
 from sharkrun.errors import SharkrunError, require, require_integer
 from sharkrun.export.checkpoint.entries import Entry
 from sharkrun.export.checkpoint.quantised import floats, integers
+from sharkrun.export.checkpoint.quantised.expected import Expected, Rule
 from sharkrun.export.checkpoint.quantised.integers import IntegerSettings
 from sharkrun.export.checkpoint.quantised.layer import ALL, PER_CHANNEL, PER_TENSOR, Block, Layer
+from sharkrun.export.weights.base import CHUNK
+from sharkrun.export.weights.scaled import MXFP4, NVFP4, Fp8, ScaledFormat, ScaledIntegers
 
 _KEY = "quantization_config"
 _MAX_BLOCK_SIDE = 1 << 20
 _INSTEAD = "Export the original model with --weights q8 or q4, or use a GGUF file"
+_EXCEPTION_KEYS = ("modules_to_not_convert", "ignore", "ignored_layers", "exclude_modules")
 _MODELOPT_ALGORITHMS = ("FP8", "FP8_PER_CHANNEL_PER_TOKEN", "NVFP4", "W4A16_NVFP4")
 _COMPRESSED_FORMATS = (
     "pack-quantized",
@@ -36,6 +40,7 @@ class Scheme:
 
     name: str  # As notes call it.
     read_layer: Callable[[Layer], Entry]
+    expected: Expected  # What the config leads one to expect, before there are tensors to see.
     # Whether the checkpoint was made for rounded activations or a rounded KV cache.
     rounds_activations: bool = False
     has_null_biases: bool = False  # AutoGPTQ saves zeros for a layer that has no bias.
@@ -74,6 +79,14 @@ class _Settings:
                 raise SharkrunError(
                     f"{self._name} sets {key}, which sharkrun does not implement. {_INSTEAD}"
                 )
+
+    def names(self, *keys: str) -> list[str]:
+        """Joins these lists of layers. Export does not depend on them, so none is refused."""
+        lists = (self.values[key] for key in keys if isinstance(self.values.get(key), list))
+        return [name for each in lists for name in each if isinstance(name, str)]
+
+    def expect(self, *rules: Rule) -> Expected:
+        return Expected(rules, self.names(*_EXCEPTION_KEYS))
 
     def group(self, default: int | None = None) -> Block:
         """Reads `group_size`, of which -1 means a scale for each output."""
@@ -116,25 +129,38 @@ def _fp8(settings: _Settings) -> Scheme:
     settings.one_of("fmt", "e4m3", default="e4m3")
     settings.one_of("expert_dtype", "fp8", default="fp8")
     blocks = [settings.block("weight_block_size", [128, 128]), PER_TENSOR, PER_CHANNEL]
-    return Scheme("FP8", partial(floats.fp8, blocks=blocks), rounds_activations=True)
+    block = blocks[0] if "weight_block_size" in settings.values else PER_CHANNEL
+    expected = settings.expect(Rule(Fp8(CHUNK, "f32"), block.inputs))
+    return Scheme("FP8", partial(floats.fp8, blocks=blocks), expected, rounds_activations=True)
 
 
 def _mxfp4(settings: _Settings) -> Scheme:
-    return Scheme("MXFP4", floats.mxfp4_blocks)
+    expected = settings.expect(Rule(MXFP4(), MXFP4.block_size, ["experts"]))
+    return Scheme("MXFP4", floats.mxfp4_blocks, expected)
 
 
 def _modelopt(settings: _Settings) -> Scheme:
     algorithms = {settings.one_of("quant_algo", *_MODELOPT_ALGORITHMS, "MIXED_PRECISION")}
+    targets: dict[str, list[str]] = {algorithm: [] for algorithm in algorithms}
     if algorithms == {"MIXED_PRECISION"}:
-        layers = settings.sections("quantized_layers")
-        algorithms = {each.one_of("quant_algo", *_MODELOPT_ALGORITHMS) for each in layers}
+        layers = settings.section("quantized_layers")
+        targets = {}
+        for name in layers.values:
+            algorithm = layers.section(name).one_of("quant_algo", *_MODELOPT_ALGORITHMS)
+            targets.setdefault(algorithm, []).append(name)
+        algorithms = set(targets)
+    rules = (
+        Rule(NVFP4(CHUNK) if "NVFP4" in algorithm else Fp8(CHUNK, "f32"), ALL, names)
+        for algorithm, names in targets.items()
+    )
 
     def read_layer(layer: Layer) -> Entry:
         if layer.kind_of("weight") == "u8":
             return floats.nvfp4(layer)
         return floats.fp8(layer, [PER_TENSOR, PER_CHANNEL])
 
-    return Scheme("ModelOpt", read_layer, rounds_activations=algorithms != {"W4A16_NVFP4"})
+    rounds = algorithms != {"W4A16_NVFP4"}
+    return Scheme("ModelOpt", read_layer, settings.expect(*rules), rounds_activations=rounds)
 
 
 def _awq(settings: _Settings) -> Scheme:
@@ -144,7 +170,9 @@ def _awq(settings: _Settings) -> Scheme:
         settings.one_of("backend", "autoawq")
     settings.one_of("bits", 4, default=4)
     settings.refuse("adapter", "rotation")
-    return Scheme("AWQ", partial(integers.awq, blocks=[settings.group(128)]))
+    group = settings.group(128)
+    rule = Rule(ScaledIntegers(4, CHUNK, "f16", has_zero_points=True), group.inputs)
+    return Scheme("AWQ", partial(integers.awq, blocks=[group]), settings.expect(rule))
 
 
 def _gptq(settings: _Settings) -> Scheme:
@@ -163,7 +191,11 @@ def _gptq(settings: _Settings) -> Scheme:
         {each.one_of("sym", True, False, default=is_symmetric) for each in variants},
     )
     read_layer = partial(integers.gptq, settings=allowed, is_v1=is_v1)
-    return Scheme("GPTQ", read_layer, has_null_biases=True)
+    rule = Rule(ScaledIntegers(bits, CHUNK, "f16", has_zero_points=not is_symmetric), group.inputs)
+    dynamic = settings.section("dynamic").values  # "-:" marks the layers that are left alone.
+    skipped = [f"re:{key[2:]}" for key in dynamic if key.startswith("-:")]
+    expected = Expected([rule], [*settings.names(*_EXCEPTION_KEYS), *skipped])
+    return Scheme("GPTQ", read_layer, expected, has_null_biases=True)
 
 
 def _compressed_tensors(settings: _Settings) -> Scheme:
@@ -171,12 +203,14 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
     settings.section("sparsity_config").one_of("format", "dense", default="dense")
     groups = settings.sections("config_groups")
     bits, blocks, symmetries = set(), set(), set()
+    rules = []
     for group in (each for each in groups if "weights" in each.values):
         (group if "format" in group.values else settings).one_of("format", *_COMPRESSED_FORMATS)
         weights = group.section("weights")
         bits.add(weights.one_of("num_bits", 4, 8, default=8))
         blocks.add(_compressed_block(weights))
         symmetries.add(weights.one_of("symmetric", True, False, default=True))
+        rules.append(_compressed_rule(group))
 
     def read_layer(layer: Layer) -> Entry:
         if not bits:
@@ -191,7 +225,28 @@ def _compressed_tensors(settings: _Settings) -> Scheme:
     rounds = "kv_cache_scheme" in settings.values or any(
         "input_activations" in each.values or "output_activations" in each.values for each in groups
     )
-    return Scheme("compressed-tensors", read_layer, rounds_activations=rounds)
+    rules.sort(key=lambda rule: not rule.targets)  # A group that names its layers comes first.
+    expected = settings.expect(*rules)
+    return Scheme("compressed-tensors", read_layer, expected, rounds_activations=rounds)
+
+
+def _compressed_rule(group: _Settings) -> Rule:
+    weights = group.section("weights")
+    bits = weights.values.get("num_bits", 8)
+    group_size = _compressed_block(weights).inputs
+    targets = group.names("targets")
+    if "Linear" in targets:
+        targets = []
+    format: ScaledFormat
+    if weights.values.get("type") != "float":
+        format = ScaledIntegers(bits, CHUNK, "bf16", not weights.values.get("symmetric", True))
+    elif bits == 8:
+        format = Fp8(CHUNK, "bf16")
+    elif group_size == NVFP4.group_size:
+        return Rule(NVFP4(CHUNK), ALL, targets)
+    else:
+        return Rule(MXFP4(), MXFP4.block_size, targets)
+    return Rule(format, group_size, targets)
 
 
 def _compressed_block(weights: _Settings) -> Block:
