@@ -37,7 +37,7 @@ class _Layers:
 
     @cached_property
     def _globs(self) -> list[str]:
-        globs = []
+        globs: list[str] = []
         for name in self._names:
             if name.startswith("re:"):
                 globs += _globs_of(name.removeprefix("re:"))
