@@ -9,7 +9,10 @@ The modules here handle what every protocol shares:
     endpoint     a POST's life: its `body`, `admission`, its handler, the response, the log line
     handler      what a route's handler is given and returns. It runs on one of the `lanes`
     backend      the model, and `metrics` about it
+    sse          server-sent events and keep-alives
+    blocks       a chat whose reply is a list of blocks, and whose messages come from a `history`
 
-Each protocol has a folder of handlers (`openai/`), and `page/` holds the chat page's files.
+Each protocol has a folder of handlers (`openai/`, `responses/`, `anthropic/`), and `page/` holds
+the chat page's files.
 docs/adding-a-route.md has a worked example.
 """

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from sharkrun.server import openai
+from sharkrun.server import anthropic, openai, responses
 from sharkrun.server.admission import AdmissionControl
 from sharkrun.server.backend import Backend
 from sharkrun.server.endpoint import PostResponse
@@ -26,6 +26,7 @@ from sharkrun.server.state import ServerState
 
 POST_ROUTES: dict[str, Route] = {
     **openai.POST_ROUTES,
+    **anthropic.POST_ROUTES,
 }
 
 
@@ -36,23 +37,26 @@ def build(
     backend.preprocessor.tokenizer.spell(0)  # Builds the vocabulary now, or it would stall streams.
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     state = ServerState(backend, model, AdmissionControl(options.max_queue, max_requests))
-    for path, route in POST_ROUTES.items():
+    store = responses.ResponseStore()
+    post_routes = POST_ROUTES | responses.post_routes(store)
+    for path, route in post_routes.items():
         _add_route(app, "POST", path, partial(PostResponse, state, route))
     page_paths = add_page_routes(app)
     openai.add_model_routes(app, backend, model)
+    responses.add_store_routes(app, store)
     registry = CollectorRegistry()  # Of this process. The backend has the metrics of the model.
     ProcessCollector(registry=registry)
     _add_monitoring_routes(app, backend, registry)
     app.add_exception_handler(HTTPException, _no_such_route)
 
-    guarded = Guard(app, options, keyless_paths=("/health", *page_paths))
-    measured = HttpMetrics(guarded, POST_ROUTES, registry)
+    guarded = Guard(app, options, ("/health", *page_paths), _error_response)
+    measured = HttpMetrics(guarded, post_routes, registry)
     if not options.allow_origin:
         return measured
     return CORSMiddleware(
         measured,
         allow_origins=options.allow_origin,
-        allow_methods=["GET", "POST"],
+        allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
         expose_headers=["retry-after"],
     )
@@ -85,4 +89,10 @@ def _add_monitoring_routes(app: FastAPI, backend: Backend, registry: CollectorRe
 async def _no_such_route(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     problem = f"{error.detail.lower()}: {request.method} {request.scope['path'][:200]}"
-    return ApiError(error.status_code, problem, headers=error.headers).response()
+    api_error = ApiError(error.status_code, problem, headers=error.headers)
+    return _error_response(request.scope["path"], api_error)
+
+
+def _error_response(path: str, error: ApiError) -> Response:
+    route = POST_ROUTES.get(path)
+    return error.response(route.error_json) if route else error.response()

@@ -71,7 +71,7 @@ def encode(value: object) -> str:
     return _ENCODER.encode(value)
 
 
-def encode_large(value: dict[str, Any]) -> str:
+def encode_large(value: object) -> str:
     """Encodes piece by piece, which is slower but lets other threads take the GIL."""
     return "".join(_ENCODER.iterencode(value))
 

@@ -26,6 +26,7 @@ class PostResponse(Response):
         self._route = route
         self._sent_status: int | None = None
         self._is_sent_whole = False
+        self._late_error_status: int | None = None  # Of an error after the response had begun.
         self._request: ParsedRequest | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -40,10 +41,13 @@ class PostResponse(Response):
         except ClientDisconnect:
             pass
         except Exception as error:
-            response = ApiError.of(error, bool(self._state.backend.stopped)).response()
+            api_error = ApiError.of(error, bool(self._state.backend.stopped))
+            response = api_error.response(self._route.error_json)
             _release_frames(error)
             if self._sent_status is None:
                 await response(scope, receive, send_and_record)
+            else:
+                self._late_error_status = response.status_code
         self._log_request(scope["path"], time.monotonic() - start)
 
     async def _handle_until_disconnect(self, request: Request, send: Send) -> None:
@@ -84,6 +88,8 @@ class PostResponse(Response):
             usage = self._request.usage()
             counts = f", {usage.prompt_tokens} + {usage.completion_tokens} tokens"
         status = self._sent_status if self._is_sent_whole else "client left"
+        if self._late_error_status:
+            status = f"{self._late_error_status} mid-stream"
         _log.info("POST %s: %s in %.2f s%s", path, status, seconds, counts)
 
 

@@ -1,9 +1,9 @@
-"""HTTP errors. Every route reports them in OpenAI's shape."""
+"""HTTP errors. They have OpenAI's shape, unless a route gives its own."""
 
 import json
 import logging
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from fastapi import Response
@@ -53,8 +53,8 @@ class ApiError(SharkrunError):
         error = {"message": str(self), "type": kind, "param": self.param, "code": self.code}
         return {"error": error}
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.to_json()), self.status, self.headers, "application/json")
+    def response(self, to_json: Callable[["ApiError"], dict[str, Any]] = to_json) -> Response:
+        return Response(json.dumps(to_json(self)), self.status, self.headers, "application/json")
 
 
 def no_such_model(name: object) -> ApiError:

@@ -3,10 +3,11 @@
 import hmac
 import ipaddress
 import socket
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from sharkrun.server.errors import ApiError
@@ -17,8 +18,14 @@ class Guard:
     """ASGI middleware that checks each request's origin and host, and then its API key."""
 
     def __init__(
-        self, app: ASGIApp, options: ServerOptions, keyless_paths: Collection[str]
+        self,
+        app: ASGIApp,
+        options: ServerOptions,
+        keyless_paths: Collection[str],
+        error_response: Callable[[str, ApiError], Response],
     ) -> None:
+        """`error_response` writes a refusal in the shape that a path's clients expect."""
+        self._error_response = error_response
         self._app = app
         self._options = options
         self._keyless_paths = keyless_paths
@@ -31,7 +38,7 @@ class Guard:
         error = self._check_origin(headers)
         if not error and scope["path"] not in self._keyless_paths:
             error = self._check_key(headers)
-        respond = error.response() if error else self._app
+        respond = self._error_response(scope["path"], error) if error else self._app
         await respond(scope, receive, send)
 
     def _check_origin(self, headers: Headers) -> ApiError | None:
@@ -54,10 +61,15 @@ class Guard:
     def _check_key(self, headers: Headers) -> ApiError | None:
         key = self._options.api_key
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if key is None or hmac.compare_digest(given, key.encode()):
+        given = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+        if key is None or any(
+            hmac.compare_digest(each.strip().encode("latin-1"), key.encode()) for each in given
+        ):
             return None
-        problem = "the API key is missing or wrong: send it as `Authorization: Bearer KEY`"
+        problem = (
+            "the API key is missing or wrong: "
+            "send it as `Authorization: Bearer KEY` or `x-api-key: KEY`"
+        )
         return ApiError(401, problem, "invalid_api_key", {"www-authenticate": "Bearer"})
 
 

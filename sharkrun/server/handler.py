@@ -14,6 +14,7 @@ from starlette.types import Send
 
 from sharkrun.requests import Usage
 from sharkrun.server.backend import Backend, Job
+from sharkrun.server.errors import ApiError
 
 Json = dict[str, Any]
 Fields = Mapping[str, Any]  # A request's body, without its null fields.
@@ -28,7 +29,8 @@ class ParsedRequest(Protocol):
     async def respond(self, model: str, send: Send) -> Response | None:
         """Runs the jobs. It returns the response, or None if it has streamed one through `send`.
 
-        It is cancelled if the client disconnects.
+        It is cancelled if the client disconnects. A stream that fails sends its own last event, and
+        then raises the error for the log.
         """
 
     def usage(self) -> Usage:
@@ -44,6 +46,8 @@ class Route(NamedTuple):
     is_slow: Callable[[Fields], bool] = lambda _: False
     # How many sequences the request will run. It is admitted by this count before it is handled.
     count_sequences: Callable[[Fields], int] = lambda _: 1
+    # The body of an error, in the protocol's shape.
+    error_json: Callable[[ApiError], Json] = ApiError.to_json
 
 
 @contextmanager

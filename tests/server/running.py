@@ -17,6 +17,8 @@ from tests.support import command, scratch, wait_for, workers
 
 CHAT = "/v1/chat/completions"
 TEXT = "/v1/completions"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
 
 
 class Client:
@@ -137,4 +139,13 @@ def wait_for_pause(server, before):
 
 def events(text):
     assert text.endswith("\n\ndata: [DONE]\n\n")
-    return [json.loads(event.removeprefix("data: ")) for event in text.split("\n\n")[:-2]]
+    data = [event for event in text.split("\n\n")[:-2] if not event.startswith(":")]
+    return [json.loads(event.removeprefix("data: ")) for event in data]
+
+
+def named_events(text):
+    """The events of a Responses or Messages stream. Each is named after its type."""
+    assert text.endswith("\n\n")
+    found = [re.fullmatch(r"event: (.+)\ndata: (.+)", each) for each in text.split("\n\n")[:-1]]
+    assert all(json.loads(each[2])["type"] == each[1] for each in found)
+    return [json.loads(each[2]) for each in found]

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from contextlib import asynccontextmanager, suppress
 from itertools import pairwise
 
-from tests.server.running import CHAT, TEXT
+from tests.server.running import CHAT, TEXT, events
 from tests.support import random_prompts
 
 BAD = [b"{", b'{"prompt": [999]}', b'{"prompt": "a", "guided_regex": "("}', b'{"n": 0}']
@@ -46,8 +46,8 @@ def choices_of(answer):
     head, _, text = answer.decode().partition("\r\n\r\n")
     assert " 200 " in head and text.endswith("data: [DONE]\n\n"), answer[-300:]
     choices = defaultdict(lambda: ["", [], []])
-    for event in text.split("\n\n")[:-2]:
-        (part,) = json.loads(event.removeprefix("data: "))["choices"]
+    for event in events(text):
+        (part,) = event["choices"]
         new = part["text"], part["token_ids"], part["logprobs"]["token_logprobs"]
         choices[part["index"]] = [a + b for a, b in zip(choices[part["index"]], new, strict=True)]
     return [tuple(choices[index]) for index in sorted(choices)]

@@ -11,7 +11,7 @@ import pydantic
 import pytest
 
 from sharkrun import Engine, Sampling
-from tests.server.running import CHAT, TEXT, Server, events
+from tests.server.running import CHAT, MESSAGES, RESPONSES, TEXT, Server, events, named_events
 from tests.support import SMOL, exported
 
 FRANCE = [{"role": "user", "content": "What is the capital of France?"}]
@@ -291,3 +291,15 @@ def test_metrics_count_what_happened(server):
     assert 4 * grown["vllm:request_time_per_output_token_seconds_sum"] == decoding
     assert grown["vllm:inter_token_latency_seconds_sum"] == decoding
     assert after["sharkrun:pages cached device"] > 0 == after["vllm:kv_cache_usage_perc"]
+
+
+def test_the_three_chat_protocols_give_one_answer(server):
+    settings = {"temperature": 0, "guided_regex": "[A-Za-z ]{99}"}
+    body = settings | {"messages": FRANCE, "max_tokens": 4}
+    want = server.json(CHAT, body)["choices"][0]["message"]["content"]
+    streamed = named_events(server.call(MESSAGES, body | {"stream": True}).text)
+    deltas = [each["delta"] for each in streamed if each["type"] == "content_block_delta"]
+    assert "".join(delta["text"] for delta in deltas) == want
+    response = server.json(RESPONSES, settings | {"input": FRANCE, "max_output_tokens": 4})
+    assert response["output"][0]["content"][0]["text"] == want
+    assert server.json(f"{RESPONSES}/{response['id']}") == response

@@ -48,6 +48,13 @@ def test_a_special_tokens_text_stops(server, path, body):
     assert answer["usage"]["completion_tokens"] == 1
 
 
+@pytest.mark.parametrize(("path", "body"), [(CHAT, ASKED), (TEXT, {"prompt": "a"})])
+def test_min_tokens_holds_off_the_end(server, path, body):
+    body = body | {"logit_bias": {SPECIAL: 100}, "stop_token_ids": [SPECIAL], "temperature": 0}
+    assert server.json(path, body)["usage"]["completion_tokens"] == 1
+    assert server.json(path, body | {"min_tokens": 3})["usage"]["completion_tokens"] == 4
+
+
 def test_a_stop_string_applies_to_a_chats_answer_alone(server):
     body = saying("<think>Task: a</think>b Task: c") | {"stop": "Task:", "max_tokens": 99}
     (choice,) = server.json(CHAT, ASKED | body)["choices"]

@@ -70,13 +70,16 @@ def _function(call: ToolCallDelta) -> Json:
     return ({"name": call.name} if call.name else {}) | {"arguments": call.arguments}
 
 
-def _custom_call(parts: list[ToolCallDelta]) -> Json:
+def custom_input(arguments: str) -> str:
     """The model wrote the input as a function's one argument. Anything else is passed on as is."""
-    arguments = "".join(part.arguments for part in parts)
     try:
         text = json.loads(arguments).get("input")
     except (ValueError, RecursionError):
         text = None
+    return text if isinstance(text, str) else arguments
+
+
+def _custom_call(parts: list[ToolCallDelta]) -> Json:
     first = parts[0]
-    custom = {"name": first.name, "input": text if isinstance(text, str) else arguments}
+    custom = {"name": first.name, "input": custom_input("".join(part.arguments for part in parts))}
     return {"index": first.index, "id": first.id, "type": "custom", "custom": custom}

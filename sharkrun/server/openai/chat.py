@@ -3,7 +3,7 @@
 from typing import Any
 
 from sharkrun.errors import get_typed, require_integer
-from sharkrun.requests import MAX_LOGPROBS, Delta
+from sharkrun.requests import MAX_LOGPROBS, Delta, Sampling
 from sharkrun.server.backend import Backend, Job
 from sharkrun.server.handler import Fields, Json
 from sharkrun.server.openai.calls import CallWriter, choose_writer, join_calls
@@ -17,15 +17,22 @@ from sharkrun.text.tokenizer import Tokenizer
 
 @with_client_params
 def parse(backend: Backend, fields: Fields) -> CompletionRequest:
+    chat, job, sampling = prepare_chat(backend, fields)
+    reader = _ChatReader(job, chat, backend.preprocessor.tokenizer, fields)
+    return CompletionRequest(backend, fields, [reader], _FORMAT, sampling)
+
+
+@with_client_params
+def prepare_chat(backend: Backend, fields: Fields) -> tuple[ChatPrompt, Job, Sampling]:
+    """Renders a chat and prepares its job. Every protocol's chats go through here."""
     preprocessor = backend.preprocessor
     refuse("echo in a chat", fields.get("echo"))
     chat = read_chat(preprocessor.tokenizer, fields)
     sampling = read_sampling(preprocessor, fields, logprobs=_read_logprobs(fields))
-    tokens = chat.encode(preprocessor.capacity)
+    tokens = chat.encode(preprocessor.capacity, sampling)
     sampling = chat.constrain(sampling)
     job = backend.prepare(read_request(preprocessor, fields, tokens, sampling, chat.reasoning))
-    reader = _ChatReader(job, chat, preprocessor.tokenizer, fields)
-    return CompletionRequest(backend, fields, [reader], _FORMAT, sampling)
+    return chat, job, sampling
 
 
 def read_chat(tokenizer: Tokenizer, fields: Fields) -> ChatPrompt:

@@ -22,7 +22,7 @@ from sharkrun.text.schema import as_strict
 _SAMPLING = (
     *("max_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "stop", "ignore_eos"),
     *("stop_token_ids", "presence_penalty", "frequency_penalty", "repetition_penalty"),
-    "logit_bias",
+    *("logit_bias", "min_tokens"),
 )
 _ALIASES = {"max_completion_tokens": "max_tokens", "repeat_penalty": "repetition_penalty"}
 _SCHEDULING = ("cache_salt", "ttft_ms", "tbt_ms", "priority", "user", "adapter")
@@ -55,7 +55,7 @@ def read_sampling(preprocessor: Preprocessor, fields: Fields, logprobs: Any) -> 
     if isinstance(stop, str | list):
         stops = [stop] if isinstance(stop, str) else stop
         given["stop"] = [each for each in stops if each != ""]
-    return Sampling(**given, **_constraints(fields), logprobs=logprobs)
+    return Sampling(**given, **read_constraints(fields), logprobs=logprobs)
 
 
 def read_request(
@@ -83,8 +83,9 @@ def check_length(preprocessor: Preprocessor, tokens: list[Any]) -> None:
 def needs_grammar(fields: Fields) -> bool:
     """Whether preparing this request will compile a grammar, which can take seconds."""
     choice = fields.get("tool_choice", fields.get("function_call", "auto"))
+    may_call = bool(fields.get("tools") or fields.get("functions")) and choice != "none"
     with client_params(fields):
-        return bool(_constraints(fields)) or choice not in ("auto", "none")
+        return bool(read_constraints(fields)) or may_call
 
 
 def _refuse_unsupported(fields: Fields) -> None:
@@ -93,13 +94,10 @@ def _refuse_unsupported(fields: Fields) -> None:
     refuse("modalities with audio", "audio" in get_typed(fields, "modalities", list[Any]()))
     refuse("prompt_logprobs", "prompt_logprobs" in fields)
     refuse("skip_special_tokens of false", fields.get("skip_special_tokens") is False)
-    refuse(
-        "min_tokens without ignore_eos", fields.get("min_tokens") and not fields.get("ignore_eos")
-    )
     require(fields.get("best_of", 1) in (1, fields.get("n")), "best_of", fields.get("best_of"), "n")
 
 
-def _constraints(fields: Fields) -> Json:
+def read_constraints(fields: Fields) -> Json:
     """Returns the request's constraint, if it has one, as a keyword of `Sampling`."""
     structured = get_typed(fields, "structured_outputs", Json())
     found = []

@@ -14,7 +14,7 @@ from starlette.types import Send
 from sharkrun.engine import StreamWatcher
 from sharkrun.errors import get_typed
 from sharkrun.requests import Sampling, Usage
-from sharkrun.server import body
+from sharkrun.server import body, sse
 from sharkrun.server.backend import Backend, Job
 from sharkrun.server.errors import ApiError
 from sharkrun.server.handler import Fields, Json, running
@@ -22,11 +22,7 @@ from sharkrun.server.openai import chunks, size
 from sharkrun.server.openai.encoding import EncodedChoice, as_list, with_field
 
 _VALUES_A_TURN = 1024  # About how many are encoded before other requests get the event loop.
-_EVENT_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
-]
+_DONE = sse.event("[DONE]")
 
 
 class PromptReader(Protocol):
@@ -121,21 +117,25 @@ class CompletionRequest:
                     yield batch
                 unfinished = [reader for reader in unfinished if not reader.is_done]
                 if unfinished:
-                    await watcher.wait()
+                    yield []  # It is the moment for a keep-alive.
+                    await sse.wait_briefly(watcher)
 
     async def _stream(self, header: Json, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-        last_events = []
+        sender = sse.EventSender(send)
+        await sender.start()
         try:
             async with aclosing(self._run()) as batches:
                 async for choices in batches:
-                    await _send_events(send, [await self._event(header, each) for each in choices])
-            if self._has_final_usage:
-                last_events.append(body.encode(self._chunk(header, True) | {"choices": []}))
+                    await sender.send([sse.event(await self._event(header, c)) for c in choices])
         except Exception as error:
             api_error = ApiError.of(error, bool(self._backend.stopped))
-            last_events.append(body.encode(api_error.to_json()))
-        await _send_events(send, [*last_events, "[DONE]"], is_last=True)
+            await sender.send([sse.event(body.encode(api_error.to_json())), _DONE], is_last=True)
+            raise api_error from None
+        last_events = [_DONE]
+        if self._has_final_usage:
+            usage = self._chunk(header, with_usage=True) | {"choices": []}
+            last_events.insert(0, sse.event(body.encode(usage)))
+        await sender.send(last_events, is_last=True)
 
     async def _event(self, header: Json, choice: Json) -> str:
         chunk = self._chunk(header, self._has_running_usage)
@@ -193,8 +193,3 @@ def _usage_json(usage: Usage) -> Json:
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
     }
-
-
-async def _send_events(send: Send, events: list[str], is_last: bool = False) -> None:
-    data = "".join(f"data: {event}\n\n" for event in events).encode()
-    await send({"type": "http.response.body", "body": data, "more_body": not is_last})

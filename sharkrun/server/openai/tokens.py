@@ -3,9 +3,11 @@
 from typing import Any
 
 from sharkrun.errors import PromptTooLong, get_typed, require
+from sharkrun.requests import Sampling
 from sharkrun.server.backend import Backend
 from sharkrun.server.handler import Fields, Json
 from sharkrun.server.openai.chat import read_chat
+from sharkrun.server.openai.fields import read_constraints
 from sharkrun.server.openai.params import with_client_params
 from sharkrun.text.blame import blaming
 
@@ -19,7 +21,8 @@ def tokenize(backend: Backend, fields: Fields) -> Json:
     tokenizer = backend.preprocessor.tokenizer
     limit = _limit(backend)
     if "messages" in fields:
-        text = read_chat(tokenizer, fields).render(limit)
+        sampling = Sampling(**read_constraints(fields))  # The prompt may describe a schema.
+        text = read_chat(tokenizer, fields).render(limit, sampling)
         add_special = False
     else:  # vLLM's `prompt` gets special tokens by default, and llama-server's `content` does not.
         name = "content" if "content" in fields else "prompt"

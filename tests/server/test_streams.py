@@ -1,0 +1,43 @@
+"""What the streams of all protocols share: keep-alives, and how a failure ends them."""
+
+from tests.server.agents import agent_server
+from tests.server.running import CHAT, MESSAGES, RESPONSES, TEXT, events, frozen, named_events
+
+MESSAGE = {"messages": [{"role": "user", "content": "?"}]}
+BODIES = {CHAT: MESSAGE, TEXT: {"prompt": "a"}, MESSAGES: MESSAGE, RESPONSES: {"input": "?"}}
+COMMENT = ": keep-alive\n\n"
+
+
+def start_streams(server):
+    short = {"stream": True, "max_tokens": 2, "max_output_tokens": 2, "ignore_eos": True}
+    return {path: server.send(path, body | short).getresponse() for path, body in BODIES.items()}
+
+
+def next_event(response):
+    return b"".join(iter(response.readline, b"\n")).decode() + "\n"
+
+
+def test_silent_streams_are_kept_alive_and_failed_ones_are_logged_as_such():
+    with agent_server("--drain-timeout", 0.1) as server:
+        with frozen(server):
+            streams = start_streams(server)
+            assert next_event(streams[CHAT]) == next_event(streams[TEXT]) == COMMENT
+            assert named_events(next_event(streams[MESSAGES])) == [{"type": "ping"}]
+            types = [named_events(next_event(streams[RESPONSES]))[0]["type"] for _ in range(3)]
+            assert types == ["response.created", "response.in_progress", "response.in_progress"]
+        texts = {path: stream.read().decode() for path, stream in streams.items()}
+        assert len(events(texts[CHAT])) == len(events(texts[TEXT])) == 2
+        assert named_events(texts[MESSAGES])[-1]["type"] == "message_stop"
+        assert named_events(texts[RESPONSES])[-1]["type"] == "response.incomplete"
+
+        with frozen(server):
+            streams = start_streams(server)
+            server.process.terminate()
+            texts = {path: stream.read().decode() for path, stream in streams.items()}
+    assert "error" in events(texts[CHAT])[-1] and "error" in events(texts[TEXT])[-1]
+    assert named_events(texts[MESSAGES])[-1]["error"]["type"] == "overloaded_error"
+    failed = named_events(texts[RESPONSES])[-1]
+    assert failed["type"] == "response.failed"
+    for path in BODIES:
+        assert server.log.count(f"POST {path}: 200 ") == 1
+        assert server.log.count(f"POST {path}: 503 mid-stream ") == 1
