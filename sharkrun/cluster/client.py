@@ -130,7 +130,9 @@ class Cluster:
         """Waits for a replica, from which it learns the model's capacity."""
         capacity = await handle.capacity.remote()
         report = await handle.report.remote()
-        preprocessor = Preprocessor(spec.bundle, capacity, spec.options.lora)
+        preprocessor = Preprocessor(
+            spec.bundle, capacity, spec.options.lora, spec.options.tool_format
+        )
         return cls(
             handle, preprocessor, ClusterMetrics(spec.model, report), spec.options.prefix_cache
         )

@@ -68,7 +68,7 @@ def assemble(
     report: Report,
 ) -> Manifest:
     """Writes `vmfb` and the files beside it."""
-    settings = _resolve_settings(source, target)
+    settings = resolve_settings(source, target)
     model = build_model(Config(source.config), settings)
     weights_path = bundle.sibling(vmfb, bundle.WEIGHTS)
     _write_weights(weights_path, model, source, report)
@@ -80,12 +80,12 @@ def assemble(
     for suffix, text in source.texts.items():
         if text is not None:
             bundle.sibling(vmfb, suffix).write_bytes(text.encode())
-    manifest = _manifest(vmfb, source, model, answer)
+    manifest = make_manifest(vmfb, source, model, answer)
     bundle.sibling(vmfb, bundle.MANIFEST).write_text(manifest.dumps())
     return manifest
 
 
-def _resolve_settings(source: ModelSource, target: Target) -> ExportSettings:
+def resolve_settings(source: ModelSource, target: Target) -> ExportSettings:
     options = source.options
     assert options.kv and options.page_size
     model = describe(Config(source.config))
@@ -175,7 +175,7 @@ def _known_answer(weights: Path, source: ModelSource, settings: ExportSettings) 
     return known_answer(model)
 
 
-def _manifest(
+def make_manifest(
     vmfb: Path, source: ModelSource, model: ExportedModel, answer: KnownAnswer
 ) -> Manifest:
     settings = model.settings

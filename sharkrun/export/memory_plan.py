@@ -14,7 +14,7 @@ from pathlib import Path
 from sharkrun.bundle.files import VMFB, WEIGHTS
 from sharkrun.bundle.manifest import FileRecord, KnownAnswer, Manifest
 from sharkrun.errors import SharkrunError
-from sharkrun.export.assemble import ModelSource, _manifest, _resolve_settings
+from sharkrun.export.assemble import ModelSource, make_manifest, resolve_settings
 from sharkrun.export.checkpoint.preview import needs_download
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.config import Config
@@ -130,8 +130,10 @@ def _describe(source: ModelSource) -> tuple[Manifest, int]:
     """Returns the manifest that the bundle would have, and a token's bytes of activations."""
     target = parse_target(str(source.options.target))
     target = replace(target, num_devices=source.options.tensor_parallel or 1)
-    model = build_model(Config(source.config), _resolve_settings(source, target))
-    manifest = _manifest(Path(os.devnull, "unwritten.vmfb"), source, model, KnownAnswer([], [], []))
+    model = build_model(Config(source.config), resolve_settings(source, target))
+    manifest = make_manifest(
+        Path(os.devnull, "unwritten.vmfb"), source, model, KnownAnswer([], [], [])
+    )
     weights = FileRecord(sum(map(model.weight_bytes, range(target.num_devices))), sha256="")
     widths = (
         each.experts_per_token * (segment.matrix.inputs + segment.matrix.outputs)
