@@ -295,6 +295,7 @@ def test_metrics_count_what_happened(server):
 
 def test_the_three_chat_protocols_give_one_answer(server):
     settings = {"temperature": 0, "guided_regex": "[A-Za-z ]{99}"}
+    settings |= {"reasoning_effort": "none", "reasoning": {"effort": "none"}}
     body = settings | {"messages": FRANCE, "max_tokens": 4}
     want = server.json(CHAT, body)["choices"][0]["message"]["content"]
     streamed = named_events(server.call(MESSAGES, body | {"stream": True}).text)

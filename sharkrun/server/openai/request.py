@@ -133,7 +133,7 @@ class CompletionRequest:
             raise api_error from None
         last_events = [_DONE]
         if self._has_final_usage:
-            usage = self._chunk(header, with_usage=True) | {"choices": []}
+            usage: Json = self._chunk(header, with_usage=True) | {"choices": []}
             last_events.insert(0, sse.event(body.encode(usage)))
         await sender.send(last_events, is_last=True)
 
