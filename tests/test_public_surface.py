@@ -16,6 +16,9 @@ from tests.support import ROOT, tiny_bundle
 GETS = ["/", "/page.js", "/page.css", "/health", "/metrics", "/status", "/v1/models"]
 POSTS = {
     "/v1/completions": {"prompt": "a", "max_tokens": 2},
+    "/v1/responses": {"input": "a", "max_output_tokens": 16},
+    "/v1/messages": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
+    "/v1/messages/count_tokens": {"messages": [{"role": "user", "content": "a"}]},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "a"}], "max_tokens": 2},
     "/tokenize": {"prompt": "a"},
     "/detokenize": {"tokens": [70]},
