@@ -95,6 +95,7 @@ def test_a_run_only_install_has_all_that_running_imports(run_only):
     }
     assert {"tqdm", "llguidance", "uvicorn"} <= imports
     imports -= {"sharkrun.export.pipeline", "rich.console", "rich.progress"}  # For `export` alone.
+    imports -= {"sharkrun.export.memory_plan"}  # For `plan`, which needs what `export` does.
     imports -= {"sharkrun.cluster", "sharkrun.cluster.options"}  # For --replicas alone.
     run(run_only / "python", "-c", f"import {', '.join(imports)}")
 
@@ -114,7 +115,7 @@ def test_a_run_only_install_serves_the_page(run_only):
 
 
 def test_a_run_only_install_says_what_export_needs(run_only):
-    for flags in (["export"], ["--prompt=a", "--model"]):
+    for flags in (["export"], ["plan"], ["--prompt=a", "--model"]):
         done = run(run_only / "sharkrun", *flags, tiny_checkpoint()[0], "--target=cpu", status=1)
         (line,) = done.stderr.splitlines()
         assert "install the `export` extra" in line

@@ -47,7 +47,7 @@ def checkpoint():
     return folder
 
 
-@pytest.mark.parametrize("weights", ["q8", "q4"])
+@pytest.mark.parametrize("weights", ["q8", pytest.param("q4", marks=pytest.mark.slow)])
 def test_an_outlier_leaves_the_logits_near_their_definition_on_cuda(weights):
     vmfb = exported(str(checkpoint()), "cuda:sm_90", weights=weights)
     known = Bundle(vmfb).manifest.known_answer

@@ -46,7 +46,7 @@ from tests.support import (
 SLOW = [pytest.mark.slow]
 # The other families have no kernel that these lack.
 ONLY_SLOW = {"mistral", "ministral3", "qwen2", "qwen3", "gemma2", "glm4_moe_lite"}
-ONLY_SLOW |= {"qwen3_5_moe_text", "qwen3_next"}
+ONLY_SLOW |= {"qwen3_5_moe_text", "qwen3_next", "mixtral"}
 IN_CI = {"cpu": FAMILIES.keys() - ONLY_SLOW, "vulkan": {"qwen3_moe"}}
 
 

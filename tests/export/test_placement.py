@@ -67,7 +67,9 @@ def submissions(function):
     return found
 
 
-@pytest.mark.parametrize(("name", "count"), [("cpu", 4), ("cuda", 2), ("hip", 2)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("cpu", 4), ("cuda", 2), pytest.param("hip", 2, marks=pytest.mark.slow)]
+)
 def test_each_device_works_on_its_own_tensors_at_the_same_time(name, count, tmp_path):
     target = replace(parse_target(name), num_devices=count)
     config = Config(TINY | {"model_type": "llama", "rope_theta": 1e4, "num_key_value_heads": 4})

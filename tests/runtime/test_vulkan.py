@@ -149,6 +149,7 @@ def test_sharded_weights_rebuild_for_the_cpu_bit_for_bit(vmfb, tmp_path, monkeyp
     assert new == old
 
 
+@pytest.mark.slow  # The default run has it on the emulated card.
 def test_the_gpu_check_passes(gpu, tmp_path):
     python = "{}.{}".format(*sys.version_info)
     prepare.prepare(tmp_path / "kit", parse_target("vulkan"), python, [shapes.TINY])
