@@ -157,11 +157,11 @@ def test_a_real_model_matches_transformers():
     labels = ["Oslo", "Kuala Lumpur", "Paris", "Ouagadougou"]
     cities = {"Norway": "Oslo", "Malaysia": "Kuala Lumpur", "Burkina Faso": "Ouagadougou"}
     prompts = [f"The capital of {country} is " for country in cities]
-    with Engine.load(exported(SMOL)) as engine:
+    with Engine.load(exported(SMOL, weights="f32", kv="f32")) as engine:
         results = engine.classify(prompts, labels, raw=True)
     assert [max(each, key=each.get) for each in results] == list(cities.values())
     for prompt, got in zip(prompts, results, strict=True):
         start = tokenizer.encode(prompt.rstrip())
         weights = [chance(model, start, tokenizer.encode(prompt + x)[len(start) :]) for x in labels]
         want = [weight / sum(weights) for weight in weights]
-        assert list(got.values()) == pytest.approx(want, rel=0.05, abs=0)
+        assert list(got.values()) == pytest.approx(want, rel=1e-3, abs=0)
