@@ -15,7 +15,7 @@ from sharkrun.errors import SharkrunError, get_typed, require, require_known
 from sharkrun.requests import CONSTRAINTS, Sampling
 from sharkrun.text import lark
 from sharkrun.text.blame import blaming
-from sharkrun.text.formats import END_THINK
+from sharkrun.text.formats import END_THINK, THINKING_SWITCHES
 from sharkrun.text.messages import Message, plain_message
 from sharkrun.text.reply import Reasoning, ReplyParser, reasoning_after
 from sharkrun.text.reply_grammar import ReplyGrammar
@@ -32,7 +32,6 @@ from sharkrun.text.tools import (
 MAX_TOOLS = 512
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _NO_EFFORTS = (None, "", "default", "auto")  # How clients leave it to the model.
-_THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates differ.
 _READS_A_SWITCH = re.compile(r"\b(enable_thinking|reasoning_effort)\b|\bthinking is\b")
 _TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
 _LOG = logging.getLogger(__name__)
@@ -168,7 +167,7 @@ class ChatPrompt:
         """Returns empty reasoning, if none is wanted and the template has no way to say so."""
         variables = self._variables
         is_unwanted = variables.get("reasoning_effort") == "none"
-        if not is_unwanted or any(variables.get(name) for name in _THINKING_SWITCHES):
+        if not is_unwanted or any(variables.get(name) for name in THINKING_SWITCHES):
             return ""
         opening, closing = tags = self._tokenizer.reasoning_tags
         space = "\n" if closing == END_THINK else ""
@@ -221,7 +220,7 @@ def _effort_variables(effort: str | None) -> Json:
     if effort in _NO_EFFORTS:
         return {}
     require(effort in EFFORTS, "reasoning_effort", effort, f"one of {', '.join(EFFORTS)}")
-    return {"reasoning_effort": effort} | dict.fromkeys(_THINKING_SWITCHES, effort != "none")
+    return {"reasoning_effort": effort} | dict.fromkeys(THINKING_SWITCHES, effort != "none")
 
 
 def _reasoning_within(content: str, text: str, tags: tuple[str, str]) -> Reasoning:

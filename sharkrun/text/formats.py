@@ -14,6 +14,7 @@ from typing import Any
 from sharkrun.text.markup import ID, INDEX, KEY, NAME, TAG, labelled
 
 THINK, END_THINK = "<think>", "</think>"
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates name this variable differently.
 PYTHON_QUOTES = ('"', "'")
 
 

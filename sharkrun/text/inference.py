@@ -46,7 +46,7 @@ _PROPERTIES = {
     _B: {"type": "array", "description": "B"},
 }
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": [_A]}
-_THINKING = {"enable_thinking": True, "thinking": True}
+_THINKING = dict.fromkeys(formats.THINKING_SWITCHES, True)
 # For templates that list tools but never write a call: a tag that gives the format away.
 _TELLTALES = {
     "<tool_call>": "hermes",

@@ -11,9 +11,10 @@ from sharkrun.server.handler import Fields, Json
 from sharkrun.server.history import get_objects, get_required
 from sharkrun.server.openai.fields import needs_grammar
 from sharkrun.server.openai.tokens import tokenize
+from sharkrun.text.formats import THINKING_SWITCHES
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-_THINKING_ON = {"enable_thinking": True, "thinking": True}  # Templates differ.
+_THINKING_ON = dict.fromkeys(THINKING_SWITCHES, True)
 
 
 def is_slow(fields: Fields) -> bool:
