@@ -22,6 +22,7 @@ _SOURCES = (
     "tests/families.py",
     "tests/export/kernels/cases.py",
     "tests/export/kernels/checks.py",
+    "tests/export/kernels/encoder_cases.py",
     "tests/export/kernels/mixer_cases.py",
     "tests/export/kernels/programs.py",
     "tests/export/kernels/harness.py",

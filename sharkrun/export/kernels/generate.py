@@ -27,6 +27,7 @@ from sharkrun.export.kernels.common import (
 from sharkrun.export.kernels.common.projection import Projection
 from sharkrun.export.kernels.cpu import attention as cpu_attention
 from sharkrun.export.kernels.cpu import bf16_attention
+from sharkrun.export.kernels.cpu import bidirectional as cpu_bidirectional
 from sharkrun.export.kernels.cpu import embedding as cpu_embedding
 from sharkrun.export.kernels.cpu import matmul as cpu_matmul
 from sharkrun.export.kernels.cpu import probes as cpu_probes
@@ -36,6 +37,7 @@ from sharkrun.export.kernels.dsl.dispatch import Kernel, TensorType
 from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import Value
 from sharkrun.export.kernels.gpu import attention as gpu_attention
+from sharkrun.export.kernels.gpu import bidirectional as gpu_bidirectional
 from sharkrun.export.kernels.gpu import matmul as gpu_matmul
 from sharkrun.export.kernels.gpu import probes as gpu_probes
 from sharkrun.export.kernels.gpu import store as gpu_store
@@ -120,6 +122,7 @@ _CPU: _Kernels = _SHARED | {
     ops.RotateAndStore: cpu_store.rotate_and_store,
     ops.Attend: _cpu_attend,
     spans.Spans: _cpu_spans,
+    ops.AttendBidirectional: cpu_bidirectional.attend,
     Read: cpu_probes.read,
     Multiply: cpu_probes.multiply,
 }
@@ -131,6 +134,7 @@ _GPU: _Kernels = _SHARED | {
     ops.RotateAndStore: gpu_store.rotate_and_store,
     ops.Attend: gpu_attention.attend,
     spans.Spans: gpu_attention.spans,
+    ops.AttendBidirectional: gpu_bidirectional.attend,
     Read: gpu_probes.read,
     Multiply: gpu_probes.multiply,
 }
@@ -182,6 +186,8 @@ def _declare(kernel: Kernel, kind: ArgumentType) -> Buffer | Value | None:
 def _num_threads(stage: ops.Stage, target: Target) -> int:
     if isinstance(stage, ops.Attend | spans.Spans | spans.Merge):
         return gpu_attention.THREADS
+    if isinstance(stage, ops.AttendBidirectional):
+        return gpu_bidirectional.THREADS
     if isinstance(stage, ops.Recur):
         return MAX_COLUMNS
     if isinstance(stage, ops.Select) and not target.is_spirv:

@@ -6,6 +6,7 @@ Activations are f32 [tokens, width]. `sharkrun.bundle.signature` lays out the i3
 
 from sharkrun.export.ops.attention import Attend, CacheOp, Paging, RotateAndStore
 from sharkrun.export.ops.base import Op, RowWise, Shapes, Stage, tracer
+from sharkrun.export.ops.bidirectional import AttendBidirectional
 from sharkrun.export.ops.history import StoreTokens
 from sharkrun.export.ops.lookup import AddPositions, AtPositions, Embed, Take
 from sharkrun.export.ops.norm import Norm
@@ -18,6 +19,7 @@ __all__ = [
     "AddPositions",
     "AtPositions",
     "Attend",
+    "AttendBidirectional",
     "CacheOp",
     "Concatenate",
     "Convolve",

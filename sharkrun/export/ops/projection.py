@@ -29,7 +29,8 @@ class Project(Op):
 
     matrix: Matrix
     norm_epsilon: float = 0.0
-    activation: str | None = None  # silu, gelu_tanh or clamped_swiglu. A gated matrix needs one.
+    # silu, gelu, gelu_tanh or clamped_swiglu. A gated matrix needs one.
+    activation: str | None = None
     role: str = "project"  # Names its kernels in a profile.
 
     @property
@@ -83,7 +84,7 @@ class Project(Op):
     def _activate(self, y: Tensor) -> Tensor:
         if self.activation == "silu":
             return functional.silu(y)
-        return functional.gelu(y, approximate="tanh")
+        return functional.gelu(y, approximate="none" if self.activation == "gelu" else "tanh")
 
 
 @dataclass(frozen=True)

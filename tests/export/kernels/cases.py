@@ -404,7 +404,9 @@ def cases(order):
 
     `NAME_few` has the inputs of `NAME`, and runs the kernels that decode uses.
     """
-    from tests.export.kernels.mixer_cases import mixer_cases  # It builds on this module.
+    # These build on this module.
+    from tests.export.kernels.encoder_cases import encoder_cases
+    from tests.export.kernels.mixer_cases import mixer_cases
 
     torch.manual_seed(0)
     project = functools.partial(projection, order)
@@ -473,6 +475,7 @@ def cases(order):
     made |= mixer_cases(order)
     made |= per_token_programs()
     made |= scaled_formats(order) | reorders()
+    made |= encoder_cases(order)
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")

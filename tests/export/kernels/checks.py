@@ -22,10 +22,10 @@ ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 # emulated instruction. A card gets them all.
 ON_VULKAN = {
     "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take|select_large"
-    "|project_(..fp4|fp8)_few|reorder"
+    "|project_(..fp4|fp8)_few|reorder|bidirectional_(bias|window)"
     "|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
     "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state|per_token",
-    "emulated-mma": "project_(f16_gated|(q8_odd|int4)_few)|attend_f16",
+    "emulated-mma": "project_(f16_gated|(q8_odd|int4)_few)|attend_f16|bidirectional_f16",
     "emulated-mfma": "project_(bf16|outliers_q4)_few|attend_bf16_window_few",
     "emulated-wmma3": "project_f16_gated_few",
     "emulated-wmma4": "project_bf16_few",
@@ -124,6 +124,8 @@ class Kernels:
             if case.has_whole_inputs and rounded_to != "i16":
                 return case.tolerance
             return ROUNDED_TOLERANCES.get(rounded_to, case.tolerance)
+        if self.target.matrix_instruction and getattr(case.op, "operands", "f32") != "f32":
+            return 3 * torch.finfo(FLOATS[case.op.operands]).eps
         if self.target.matrix_instruction and isinstance(case.op, ops.Project | ops.Attend):
             if isinstance(case.op, ops.Project):
                 dtype = case.op.matrix.format.gpu_dtype
@@ -186,7 +188,7 @@ class Kernels:
 CHECKS = {
     "": Kernels.matches_its_definition,
     "store": Kernels.rounds_values_as_torch_does,
-    "project": Kernels.projects_alike_in_every_tiling,
+    "project|bidirectional": Kernels.projects_alike_in_every_tiling,
     "attend_(?!f32|.*_few)": Kernels.attends_alone_as_in_a_chunk,
 }
 

@@ -8,12 +8,19 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-from sharkrun.export.kernels.dsl.values import F32, Value
-from sharkrun.export.kernels.dsl.workgroup import Workgroup
+from sharkrun.export.kernels.dsl.values import F32, I32, Value
+from sharkrun.export.kernels.dsl.workgroup import ROUNDER, ROUNDER_BITS, Workgroup
 
 # Abramowitz and Stegun, formula 7.1.26.
 _ERF_SCALE = 0.3275911
 _ERF_COEFFICIENTS = (0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429)
+# Minimax fits: of log2 P(Z > x) for a standard normal Z on [0, 6], and of 2**x on [-0.5, 0.5].
+_NORMAL_TAIL_END = 6.0
+_LOG2_NORMAL_TAIL = (
+    *(-1.0, -1.15113378, -0.458971024, -0.0531561449),
+    *(7.92236533e-3, -7.2288909e-4, 2.79814085e-5),
+)
+_EXP2 = (1.0, 0.693147004, 0.240222424, 0.0555073395, 9.6715223e-3, 1.32647424e-3)
 
 
 def _polynomial(workgroup: Workgroup, x: Value, coefficients: Sequence[float]) -> Value:
@@ -45,6 +52,16 @@ def erf(workgroup: Workgroup, x: Value) -> Value:
     t = 1.0 / workgroup.fma(x.math("absf"), _ERF_SCALE, 1.0)
     tail = t * _polynomial(workgroup, t, _ERF_COEFFICIENTS) * workgroup.exp(x * x * -1.0)
     return (x < 0.0).where(tail - 1.0, 1.0 - tail)
+
+
+def gelu(workgroup: Workgroup, x: Value) -> Value:
+    """Computes max(x, 0) - |x| * tail(|x|), with no division. Its absolute error is below 5e-7."""
+    size = x.math("absf").min(_NORMAL_TAIL_END)
+    exponent = _polynomial(workgroup, size, _LOG2_NORMAL_TAIL)
+    rounded = exponent + ROUNDER  # Its low bits are the nearest integer.
+    power = _polynomial(workgroup, exponent - (rounded.view(I32) - ROUNDER_BITS).to(F32), _EXP2)
+    tail = (power.view(I32) + (rounded.view(I32) << 23)).view(F32)
+    return workgroup.fma(size * -1.0, tail, (x < 0.0).where(0.0, x))
 
 
 def gelu_tanh(workgroup: Workgroup, x: Value) -> Value:

@@ -18,6 +18,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
+from sharkrun.export.kernels.common.elementary import gelu
 from sharkrun.export.kernels.common.paged import find_row
 from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import INDEX, Value
@@ -118,7 +119,9 @@ class Projection:
         workgroup.write(self.out.by_rows().at(row), strip, y)
 
     def _activate(self, workgroup: Workgroup, gate: Value, up: Value | None = None) -> Value:
-        """Every activation is gate * sigmoid(z), for its own z."""
+        """Every activation but the exact GELU is gate * sigmoid(z), for its own z."""
+        if self.op.activation == "gelu":
+            return workgroup.fma(gelu(workgroup, gate), 1.0 if up is None else up, 0.0)
         z = gate
         if self.op.activation == "clamped_swiglu":
             assert up is not None

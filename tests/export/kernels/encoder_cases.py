@@ -1,0 +1,32 @@
+"""More cases for `cases`: the ops of encoders."""
+
+import itertools
+
+import torch
+
+from sharkrun.export import ops
+from tests.export.kernels.cases import Case, i32, projection
+
+LENGTHS = (3, 150, 1, 17, 33)  # The second has several spans and tiles on every target.
+
+
+def sequences(lengths):
+    return i32([[offset, 0] for offset in itertools.accumulate(lengths[:-1], initial=0)])
+
+
+def bidirectional(*shape, reach=0, **settings):
+    """Attention over all the sequences, and then over the last two alone."""
+    op = ops.AttendBidirectional(*shape, **settings)
+    qkv = torch.randn(sum(LENGTHS), (op.num_heads + 2 * op.num_kv_heads) * op.head_dim)
+    bias = torch.randn(op.num_heads, 2 * reach + 1) * 2 if reach else None
+    calls = [(qkv[-sum(each) :], sequences(each), bias) for each in (LENGTHS, LENGTHS[-2:])]
+    return Case(op, calls, {0: 1, 1: 2})
+
+
+def encoder_cases(order):
+    return {
+        "bidirectional_f16": bidirectional(2, 2, 32, operands="f16"),
+        "bidirectional_bias": bidirectional(1, 1, 72, reach=20, scale=0.2),
+        "bidirectional_window": bidirectional(2, 1, 134, window=9, operands="bf16"),
+        "project_f32_gelu": projection(order, "f32", 37, 3, False, "gelu", "bias residual"),
+    }
