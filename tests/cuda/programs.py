@@ -6,12 +6,12 @@ import textwrap
 from tests.cuda.emulated import emulate
 
 
-def kernel(body="", name="test"):
+def kernel(body="", name="test", target="sm_80"):
     """PTX of a kernel with one parameter, `%base`. `%t` is the thread's index, and `%own` and
     `%slot` are the addresses of its own word in the parameter's memory and in shared memory."""
     return f"""
-.version 7.8
-.target sm_80
+.version 8.1
+.target {target}
 .address_size 64
 .extern .shared .align 16 .b8 scratch[];
 .visible .entry {name}(.param .u64 pointer)

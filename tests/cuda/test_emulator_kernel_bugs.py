@@ -8,6 +8,14 @@ MMA = """mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32
     {%r0, %r1, %r2, %r3}, {%t, %t, %t, %t}, {%t, %t}, {%r4, %r4, %r4, %r4};"""
 WRITE = "st.shared.b32 [%slot], %t;"
 READ = "ld.shared.b32 %r0, [%shared+252];"
+COPY = "cp.async.ca.shared.global [%slot], [%own], 4;"
+OWN_READ = "ld.shared.b32 %r0, [%slot];"
+WGMMA = (
+    "wgmma.fence.sync.aligned; wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 "
+    "{%r0, %r1, %r2, %r3}, {%t, %t, %t, %t}, 0x80000, 1, 1, 1, 0; wgmma.commit_group.sync.aligned;"
+)
+WGMMA_WAIT = "wgmma.wait_group.sync.aligned"
+GRID_WAIT = "griddepcontrol.wait;"
 ILLEGAL = "ILLEGAL_ADDRESS"
 MISALIGNED = "MISALIGNED_ADDRESS"
 FAILED = "LAUNCH_FAILED"
@@ -101,6 +109,120 @@ BUGS = {
         "reads what this launch wrote",
         FAILED,
     ),
+    "a copy is read too early": (
+        f"{COPY} cp.async.commit_group; cp.async.wait_group ?; bar.sync 0; {OWN_READ}",
+        "1",
+        "0",
+        "a read before the wait for an earlier cp.async",
+        FAILED,
+    ),
+    "a copy is in no group": (
+        f"{COPY} ? cp.async.wait_group 0; {WRITE}",
+        "",
+        "cp.async.commit_group;",
+        "a write before the wait for an earlier cp.async",
+        FAILED,
+    ),
+    "another thread's copy is read with the barrier before the wait": (
+        f"{COPY} bar.sync 0; cp.async.wait_all; ? ld.shared.b32 %r0, [%shared];",
+        "",
+        "bar.sync 0;",
+        "a read after another thread's write",
+        FAILED,
+    ),
+    "a copy overwrites what is being read": (
+        f"{READ} ? {COPY}",
+        "",
+        "bar.sync 0;",
+        "a cp.async after another thread's read",
+        FAILED,
+    ),
+    "a copy from past the end": (
+        "cp.async.ca.shared.global [%slot], [%own+256], 4, ?;",
+        "1",
+        "0",
+        "out of bounds",
+        ILLEGAL,
+    ),
+    "a warp's barrier is used between warps": (
+        f"{WRITE} ? ld.shared.b32 %r0, [%shared];",
+        "bar.warp.sync -1;",
+        "bar.sync 0;",
+        "a read after another thread's write",
+        FAILED,
+    ),
+    "ldmatrix of fresh data": (
+        f"{WRITE} ? ldmatrix.sync.aligned.m8n8.x1.shared.b16 {{%r0}}, [%shared];",
+        "",
+        "bar.sync 0;",
+        "a read after another thread's write",
+        FAILED,
+    ),
+    "a counter is read while it counts": (
+        "atom.shared.add.u32 %r1, [%shared], 1; ? ld.shared.b32 %r0, [%shared];",
+        "",
+        "bar.sync 0;",
+        "a read after another thread's atomic",
+        FAILED,
+    ),
+}
+
+# These run twice, on a warpgroup of 128 threads with 512 bytes of each memory.
+HOPPER_BUGS = {
+    "wgmma's operand is overwritten": (
+        f"{WGMMA} {WGMMA_WAIT} ?; bar.sync 0; {WRITE}",
+        "1",
+        "0",
+        "a write before the wait for an earlier wgmma",
+    ),
+    "another warp's wgmma may still read": (
+        f"{WGMMA} bar.sync 0; {WGMMA_WAIT} 0; ? {WRITE}",
+        "",
+        "bar.sync 0;",
+        "shared memory race",
+    ),
+    "no proxy fence": (
+        f"{WRITE} ? bar.sync 0; {WGMMA}",
+        "",
+        "fence.proxy.async;",
+        "no fence.proxy.async since it was written",
+    ),
+    "a prefetch past the end": (
+        "cp.async.bulk.prefetch.L2.global [%base], ?;",
+        "528",
+        "512",
+        "ends past its allocation",
+    ),
+    "a store before the wait": (
+        f"? st.global.b32 [%own], %t; {GRID_WAIT}",
+        "",
+        GRID_WAIT,
+        "comes before griddepcontrol.wait",
+    ),
+    "a load before the wait": (
+        f"ld.global.b8 %h0, [%own+?]; {GRID_WAIT} st.global.b8 [%own], 1;",
+        "0",
+        "1",
+        "reads what the launch before wrote, before griddepcontrol.wait",
+    ),
+    "a copy before the wait": (
+        f"? {COPY} {GRID_WAIT} st.global.b8 [%own], 1;",
+        "",
+        GRID_WAIT,
+        "reads what the launch before wrote, before griddepcontrol.wait",
+    ),
+    "a cached load after the wait": (
+        f"{GRID_WAIT} ld.global?.b32 %r0, [%own]; st.global.b32 [%own], %t;",
+        ".nc",
+        "",
+        "may be moved above griddepcontrol.wait",
+    ),
+    "dependents start before the wait": (
+        f"? griddepcontrol.launch_dependents; {GRID_WAIT}",
+        "",
+        GRID_WAIT,
+        "three launches could overlap",
+    ),
 }
 
 
@@ -119,6 +241,23 @@ def test_a_planted_bug_is_caught(name):
     assert message in violation(result)
     assert "kernel test, PTX line 17" in violation(result)
     assert result.stdout.split() == [f"CUDA_ERROR_{error}"]
+
+
+@pytest.mark.parametrize("name", HOPPER_BUGS)
+def test_a_planted_bug_is_caught_on_sm_90a(name):
+    body, bug, mended, message = HOPPER_BUGS[name]
+
+    def twice(filling):
+        return f"""
+            function = load({kernel(body.replace("?", filling), target="sm_90a")!r})
+            memory = device_memory(512)
+            for _ in range(2):
+                launch(function, stream, memory, block=128, shared=512)
+            print(status("cuStreamSynchronize", stream))
+        """
+
+    assert output(twice(mended)) == ["CUDA_SUCCESS"]
+    assert message in violation(run(twice(bug)))
 
 
 def test_a_word_that_starts_in_bounds_may_not_end_out_of_them():
@@ -143,6 +282,8 @@ def test_lanes_that_branch_apart_meet_again_wherever_the_branch_is_placed():
         ("add.s64 %r0, %rd1, %rd2;", "the opcode add.s64 does not take these operands"),
         (".local .b8 stack[8];", "unknown directive .local"),
         ("mov.u32 %r0, %clock;", "unknown name %clock"),
+        (GRID_WAIT, "the opcode griddepcontrol.wait needs .target sm_90 or later"),
+        (WGMMA, "needs .target sm_90a"),
     ],
 )
 @pytest.mark.parametrize("options", [(), ("--no-kernels",)])
@@ -154,3 +295,10 @@ def test_ptx_that_it_does_not_know_is_refused_by_name(body, message, options):
 
 def test_ptx_for_a_later_card_is_refused():
     assert "PTX for sm_80 cannot run on a card of sm_75" in violation(run("", "--capability=7.5"))
+
+
+def test_sm_90a_runs_on_no_later_card_and_needs_ptx_8():
+    ptx = kernel(target="sm_90a")
+    later = run(f"load({ptx!r})", "--capability=10.0")
+    assert "PTX for sm_90a cannot run on a card of sm_100" in violation(later)
+    assert "needs .version 8.0" in violation(run(f"load({ptx.replace('8.1', '7.8')!r})"))

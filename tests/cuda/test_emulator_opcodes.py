@@ -79,6 +79,21 @@ ANSWERS = {
     f"setp.ltu.f32 %p0, {NAN}, {ONE}; selp.b32 %r0, 1, 2, %p0": 1,
     "setp.eq.b32 %p1, 0, 0; setp.lt.xor.s32 %p0, -1, 0, !%p1; selp.b32 %r0, 1, 2, %p0": 1,
     "mov.b32 %r0, 1; setp.eq.b32 %p0, 0, 0; @!%p0 mov.b32 %r0, 2": 1,
+    f"cvt.rn.bf16x2.f32 %r0, {ONE}, 0fC0018000": 0x3F80C002,
+    f"cvt.rn.satfinite.f16x2.f32 %r0, {INFINITY}, 0fC7800000": 0x7BFFFBFF,
+    f"cvt.rn.satfinite.bf16x2.f32 %r0, {NAN}, {INFINITY}": 0x7FFF7F7F,
+    "mov.b32 %r0, 0; { again: add.s32 %r0, %r0, 2; setp.lt.s32 %p0, %r0, 3; @%p0 bra again; }"
+    "{ bra again; mov.b32 %r0, 0; again: add.s32 %r0, %r0, 1; }": 5,
+    "st.global.b32 [%base+4088], 5; atom.acq_rel.gpu.global.add.u32 %r0, [%base+4088], 2": 5,
+    "fence.acq_rel.gpu; membar.gl; ld.volatile.global.b32 %r0, [%base+4088]": 7,
+    "atom.global.inc.u32 %r1, [%base+4088], 7; ld.global.cg.b32 %r0, [%base+4088]": 0,
+    "red.global.min.s32 [%base+4088], -3; ld.acquire.gpu.global.b32 %r0, [%base+4088]": -3,
+    "atom.global.cas.b32 %r1, [%base+4088], -3, 9; atom.global.exch.b32 %r0, [%base+4088], 1": 9,
+    "st.shared.b64 [%shared], 0xFFFFFFFF; red.shared.add.u64 [%shared], 1;"
+    "ld.volatile.shared.b64 %rd0, [%shared]": 1 << 32,
+    f"st.shared.f32 [%shared], {ONE}; atom.shared.add.f32 %r1, [%shared], {ONE};"
+    "ld.shared.b32 %r0, [%shared]": 0x40000000,
+    "prefetch.global.L2 [%base]; ld.global.nc.L1::no_allocate.L2::256B.b32 %r0, [%base+4080]": 0,
 }
 
 
@@ -93,7 +108,7 @@ def answers_kernel():
 
 def test_the_edges_of_each_opcode():
     program = f"""
-        host, words = pinned_words({2 * len(ANSWERS)})
+        host, words = pinned_words(1024)
         launch(load({answers_kernel()!r}), stream, host, block=1)
         call("cuCtxSynchronize")
         print(*(c_uint64 * {len(ANSWERS)}).from_address(host))

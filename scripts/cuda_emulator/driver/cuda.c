@@ -383,9 +383,10 @@ API Status cuModuleLoadDataEx(Module **module, const char *ptx, unsigned num_opt
   Program program;
   char message[MESSAGE_BYTES];
   if (!parse_ptx(ptx, &program, message)) return violation(card->index, INVALID_PTX, "%s", message);
-  if (program.target > settings.capability) {
-    return violation(card->index, INVALID_PTX, "PTX for sm_%d cannot run on a card of sm_%d",
-                     program.target, settings.capability);
+  if (program.target > settings.capability ||
+      (program.is_target_specific && program.target != settings.capability)) {
+    return violation(card->index, INVALID_PTX, "PTX for sm_%d%s cannot run on a card of sm_%d",
+                     program.target, program.is_target_specific ? "a" : "", settings.capability);
   }
   *module = create_module(card, program);
   return SUCCESS;

@@ -163,6 +163,7 @@ Status queue_launch(Stream *stream, Function *function, const Launch *launch, vo
   log_event(card->index, "launch", ",\"kernel\":\"%s\",\"grid\":[%u,%u,%u],\"block\":[%u,%u,%u]",
             kernel->name, launch->grid[0], launch->grid[1], launch->grid[2], launch->block[0],
             launch->block[1], launch->block[2]);
+  bool follows_launch = stream->has_open_kernels;
   stream->has_open_work = true;
   stream->has_open_kernels = true;
   if (!settings.runs_kernels && !settings.holds && !is_made_to_fault) return SUCCESS;
@@ -172,6 +173,7 @@ Status queue_launch(Stream *stream, Function *function, const Launch *launch, vo
   queued->launch.kernel = kernel;
   queued->launch.find_region = find_region;
   queued->launch.card = card;
+  queued->launch.follows_launch = follows_launch;
   for (int i = 0; i < kernel->num_params; i++) {
     memcpy(&queued->launch.params[i], params[i], kernel->param_bytes[i]);
   }

@@ -7,11 +7,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "machine.h"
+#include "access.h"
 
 Machine *create_machine(void) { return calloc(1, sizeof(Machine)); }
 
 void destroy_machine(Machine *machine) {
+  for (int i = 0; i < MAX_BLOCK_THREADS; i++) free(machine->copies[i].pending.items);
+  for (int i = 0; i < MAX_WARPS; i++) free(machine->wgmmas[i].pending.items);
+  clear_bytes(&machine->writes);
+  clear_bytes(&machine->earlier_writes);
   free(machine->registers);
   free(machine);
 }
@@ -39,11 +43,11 @@ void write_active_lanes(u32 active, Plane *restrict destination, const Plane *re
   }
 }
 
-static u32 lanes_passing_guard(const Warp *warp, Operand guard) {
-  const Plane *predicate = planes_of(warp, guard);
+u32 lanes_where(const Warp *warp, Operand predicate) {
+  const Plane *values = planes_of(warp, predicate);
   u32 mask = 0;
-  FOR_ALL_LANES(lane) mask |= (u32)(predicate->lanes[lane] != 0) << lane;
-  return guard.is_negated ? ~mask : mask;
+  FOR_ALL_LANES(lane) mask |= (u32)(values->lanes[lane] != 0) << lane;
+  return predicate.is_negated ? ~mask : mask;
 }
 
 static void send_lanes(Warp *warp, u32 lanes, u32 index) {
@@ -73,7 +77,7 @@ static void run_group(Warp *warp, u32 group, u32 index, u32 stop) {
     const Instruction *instruction = &code[index];
     Flow flow = instruction->opcode->flow;
     u32 active = group;
-    if (instruction->is_guarded) active &= lanes_passing_guard(warp, instruction->guard);
+    if (instruction->is_guarded) active &= lanes_where(warp, instruction->guard);
     warp->current = instruction;
     warp->active = active;
     if (!active) {
@@ -147,12 +151,24 @@ static bool pass_barrier(Machine *machine, int num_warps, u32 num_threads) {
 
 static void fill_plane(Plane *plane, u32 value) { FOR_ALL_LANES(lane) plane->lanes[lane] = value; }
 
+// Drops whatever the last block left unfinished.
+static void reset_async(Machine *machine, int num_warps, u32 num_threads) {
+  for (u32 i = 0; i < num_threads; i++) machine->copies[i].pending.length = 0;
+  for (int i = 0; i < num_warps; i++) machine->wgmmas[i].pending.length = 0;
+  memset(machine->fenced_at, 0, num_threads * sizeof *machine->fenced_at);
+  machine->num_proxy_fences = 1;
+}
+
 static void run_block(Machine *machine, int num_warps, u32 num_threads) {
-  memset(machine->shared, 0xFF, machine->shared_bytes);  // NaN in every float type.
+  const Kernel *kernel = machine->launch->kernel;
+  reset_shared(machine);
+  reset_async(machine, num_warps, num_threads);
   for (Warp *warp = machine->warps; warp < machine->warps + num_warps; warp++) {
     u32 num_left = num_threads - warp->first_thread;
     warp->live = num_left < WARP_SIZE ? (1u << num_left) - 1 : ALL_LANES;
     warp->parked = 0;
+    warp->before_grid_wait = kernel->has_grid_wait ? ALL_LANES : 0;
+    warp->has_wgmma_fence = false;
     send_lanes(warp, ALL_LANES, 0);
     for (int axis = 0; axis < 3; axis++) {
       fill_plane(&warp->banks[REGISTERS][PLANE_CTAID + axis], machine->block_index[axis]);
@@ -209,7 +225,10 @@ void run_launch(Machine *machine, Launch *launch, Outcome *outcome) {
   outcome->num_regions = 0;
   machine->launch = launch;
   machine->outcome = outcome;
-  machine->launch_number++;
+  clear_bytes(&machine->earlier_writes);
+  if (launch->follows_launch) add_all_bytes(&machine->earlier_writes, &machine->writes);
+  clear_bytes(&machine->writes);
+  machine->granule_shift = __builtin_ctz(launch->kernel->shared_granule);
   machine->shared_bytes = launch->kernel->static_shared_bytes + launch->dynamic_shared_bytes;
   machine->last_region = NULL;
   if (!setjmp(machine->on_fault)) run_grid(machine);

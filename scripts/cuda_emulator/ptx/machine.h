@@ -8,9 +8,11 @@
 #include <setjmp.h>
 #include <string.h>
 
+#include "byte_set.h"
+#include "list.h"
 #include "ptx.h"
 
-enum { WARP_SIZE = 32, MAX_WARPS = 32, MAX_OPERANDS = 16, MAX_ACCESS_BYTES = 16 };
+enum { WARP_SIZE = 32, MAX_WARPS = 32, MAX_OPERANDS = 137, MAX_ACCESS_BYTES = 16 };
 #define ALL_LANES 0xFFFFFFFFu
 #define FOR_ALL_LANES(lane) for (int lane = 0; lane < WARP_SIZE; lane++)
 #define FOR_LANES_IN(lane, mask) \
@@ -38,6 +40,7 @@ typedef struct {
   int32_t offset;  // What an address adds to its base, or the index of a label's instruction.
   u8 bank;         // REGISTERS or CONSTANTS.
   bool is_wide;    // It has 64 bits.
+  bool is_predicate;
   bool is_negated;
 } Operand;
 
@@ -55,6 +58,8 @@ typedef enum {
 
 typedef enum { NO_SPACE, GLOBAL, GLOBAL_NON_COHERENT, SHARED, PARAM } Space;
 
+enum { SM_90A = 900 };  // Only that one target has the opcode.
+
 // A row of the table of opcodes.
 typedef struct {
   // The operands that it takes, a letter each, with vectors in braces as in "{dd}S":
@@ -62,22 +67,28 @@ typedef struct {
   //   D  a destination of 64 bits           S  a source of 64 bits
   //   e  a destination of either width      p  a predicate, which may be negated
   //   m  an address in brackets             l  a label
+  //   i  an immediate                       |  comes between two destinations
   char operands[MAX_OPERANDS + 16];
   Handler *handler;
   Flow flow;
   int variant;  // For a handler that serves several opcodes.
+  int target;   // The earliest that has it, such as 80 for sm_80, or SM_90A.
   // For an opcode that accesses memory:
   Space space;
   int element_bytes;
   int num_elements;
 } Opcode;
 
+enum { MIN_OPERAND_SLOTS = 5 };
+
 struct Instruction {
   const Opcode *opcode;
   bool is_guarded;
   Operand guard;
   int line;
-  Operand operands[MAX_OPERANDS];  // The elements of a vector are operands of their own.
+  int num_operands;
+  // The elements of a vector are operands of their own. Zeros follow, up to MIN_OPERAND_SLOTS.
+  Operand *operands;
 };
 
 struct Warp {
@@ -87,32 +98,63 @@ struct Warp {
   u32 live;    // The lanes that have not exited.
   u32 parked;  // The lanes that wait at a barrier or at a collective instruction.
   u32 active;  // The lanes that the current instruction runs for.
+  u32 before_grid_wait;  // The lanes that have yet to run the kernel's griddepcontrol.wait.
+  u16 num_syncs;         // How often it has run bar.warp.sync.
+  bool has_wgmma_fence;
   const Instruction *current;
   u32 next[WARP_SIZE];  // The index of each lane's next instruction.
 };
 
-// Who has touched a piece of shared memory since the last barrier.
+// A thread, or several, that touched shared memory.
 typedef struct {
-  u32 epoch;
-  u16 writer;
-  u16 reader;
+  u16 who;
+  u16 num_syncs;  // Its warp's, at the time.
+} User;
+
+// What has happened to one granule of shared memory.
+typedef struct {
+  u32 epoch;  // The three users are of this epoch.
+  User writer;
+  User reader;
+  User updater;    // With an atomic.
+  u32 written_at;  // The machine's num_proxy_fences at the last write, or 0 if there was none.
+  u16 last_writer;
+  u16 num_wgmma_reads;  // That are not waited for yet.
+  bool is_being_copied;
 } SharedUse;
 
-// The bytes of a 16-byte line of global memory that a launch has written.
 typedef struct {
-  u64 line;
-  u32 launch_number;
-  u16 bytes;
-} WrittenLine;
+  u32 group;
+  u32 address;
+  u32 size;
+  char data[MAX_ACCESS_BYTES];
+} PendingCopy;
 
-enum { MAX_SHARED_BYTES = 227 << 10, NUM_WRITTEN_LINES = 1 << 16 };
+// A thread's cp.async copies, oldest first.
+typedef struct {
+  LIST(PendingCopy) pending;
+  u32 num_groups;  // That are committed.
+} CopyQueue;
+
+typedef struct {
+  u32 group;
+  u32 address;
+} PendingRead;
+
+// The matrix rows in shared memory that a warp's wgmma instructions are reading, oldest first.
+typedef struct {
+  LIST(PendingRead) pending;
+  u32 num_groups;
+} WgmmaQueue;
+
+enum { MAX_SHARED_BYTES = 227 << 10, MAX_BLOCK_THREADS = MAX_WARPS * WARP_SIZE };
 
 struct Machine {
   Launch *launch;
   Outcome *outcome;
-  u32 launch_number;
   u32 block_index[3];
   u32 shared_bytes;
+  int granule_shift;  // The logarithm of the kernel's shared_granule.
   u32 epoch;  // Changes at each barrier, and with each block.
   Region *last_region;
   jmp_buf on_fault;
@@ -121,7 +163,12 @@ struct Machine {
   Warp warps[MAX_WARPS];
   _Alignas(16) char shared[MAX_SHARED_BYTES];
   SharedUse shared_uses[MAX_SHARED_BYTES];
-  WrittenLine written_lines[NUM_WRITTEN_LINES];  // A newer line evicts an older one.
+  CopyQueue copies[MAX_BLOCK_THREADS];
+  WgmmaQueue wgmmas[MAX_WARPS];
+  u32 num_proxy_fences;              // In this block, counted from 1.
+  u32 fenced_at[MAX_BLOCK_THREADS];  // Its value after each thread's last fence.proxy.async.
+  ByteSet writes;                    // To global memory, by this launch.
+  ByteSet earlier_writes;            // By the launch that this one may overlap.
 };
 
 static inline Plane *planes_of(const Warp *warp, Operand operand) {
@@ -130,6 +177,7 @@ static inline Plane *planes_of(const Warp *warp, Operand operand) {
 
 // execute.c
 
+u32 lanes_where(const Warp *warp, Operand predicate);
 void write_active_lanes(u32 active, Plane *destination, const Plane *result);
 
 // Ends the launch. The message gains the kernel's name, the line, the block and the thread.
@@ -148,17 +196,12 @@ static inline void write_result(Warp *warp, Operand operand, const Plane *result
   }
 }
 
-// access.c. Both check bounds, alignment and races, for each active lane.
-
-// Gives each lane a pointer to the bytes that it reads. An inactive lane gets zeros.
-void read_memory(Warp *warp, Space space, Operand address, u32 size, const char *data[WARP_SIZE]);
-void write_memory(Warp *warp, Space space, Operand address, u32 size,
-                  char data[WARP_SIZE][MAX_ACCESS_BYTES]);
-
 // opcodes.c
 
 // Adds a row under each name that a pattern stands for: "add{,.rn}.f32" stands for two.
 void add_opcode(const char *pattern, Opcode opcode);
+// Removes the qualifiers that make no difference here, such as hints to the caches.
+void drop_hints(char *name);
 bool is_known_opcode(const char *name);
 // `given` has a letter for each operand: r and R for registers of up to 32 and of 64 bits, i for an
 // immediate, ! for a negated predicate, _ for the sink, m for an address and l for a label.

@@ -59,6 +59,34 @@ static bool all_fit(const char *wanted, const char *given) {
   return true;
 }
 
+static void drop(char *name, const char *qualifier) {
+  size_t length = strlen(qualifier);
+  for (char *at = name; (at = strstr(at, qualifier)); at++) {
+    if (at[length] && at[length] != '.') continue;
+    memmove(at, at + length, strlen(at + length) + 1);
+    return;
+  }
+}
+
+static bool starts_with(const char *name, const char *start) {
+  return !strncmp(name, start, strlen(start));
+}
+
+void drop_hints(char *name) {
+  static const char *const EVERYWHERE[] = {
+      "::cta",   ".L1::no_allocate", ".L1::evict_first", ".L1::evict_last", ".L1::evict_normal",
+      ".L2::64B", ".L2::128B",       ".L2::256B",        NULL};
+  // Threads run one at a time here, so every access is as strongly ordered as it can be.
+  static const char *const IN_ACCESSES[] = {".ca",       ".cg",      ".cs",      ".cv",      ".wb",
+                                            ".volatile", ".relaxed", ".acquire", ".release", ".acq_rel",
+                                            ".cta",      ".gpu",     ".sys",     NULL};
+  for (const char *const *hint = EVERYWHERE; *hint; hint++) drop(name, *hint);
+  if (starts_with(name, "ld.") || starts_with(name, "st.") || starts_with(name, "atom.") ||
+      starts_with(name, "red.")) {
+    for (const char *const *hint = IN_ACCESSES; *hint; hint++) drop(name, *hint);
+  }
+}
+
 bool is_known_opcode(const char *name) {
   for (Row *row = *bucket_of(name); row; row = row->next) {
     if (!strcmp(row->name, name)) return true;

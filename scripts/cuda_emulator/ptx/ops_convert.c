@@ -98,3 +98,13 @@ OP1("cvt.rn.f16.f32", f16, f32, a)
 OP1("cvt.rn.bf16.f32", bf16, f32, a)
 OP2("cvt.rn.f16x2.f32", u32, f32, f32, bits_of_f16(a) << 16 | bits_of_f16(b))
 OP2("cvt.rn.bf16x2.f32", u32, f32, f32, bits_of_bf16(a) << 16 | bits_of_bf16(b))
+
+// .satfinite gives the largest finite value in place of an infinity.
+INLINE u32 saturated(u32 bits, u32 infinity) { return bits - ((bits & 0x7FFF) == infinity); }
+INLINE u32 finite_f16(f32 value) { return saturated(bits_of_f16(value), 0x7C00); }
+INLINE u32 finite_bf16(f32 value) { return saturated(bits_of_bf16(value), 0x7F80); }
+
+OP1("cvt.rn.satfinite.f16.f32", u32, f32, finite_f16(a))
+OP1("cvt.rn.satfinite.bf16.f32", u32, f32, finite_bf16(a))
+OP2("cvt.rn.satfinite.f16x2.f32", u32, f32, f32, finite_f16(a) << 16 | finite_f16(b))
+OP2("cvt.rn.satfinite.bf16x2.f32", u32, f32, f32, finite_bf16(a) << 16 | finite_bf16(b))

@@ -1,9 +1,53 @@
 // Loads and stores.
 #include <stdio.h>
 
+#include "access.h"
 #include "lanewise.h"
 
 enum { UNSIGNED, SIGNED };
+
+// Each parameter has a slot of 8 bytes.
+INLINE const char *read_param(Warp *warp, int lane, u64 address, u32 size) {
+  const Launch *launch = warp->machine->launch;
+  u64 index = address / 8;
+  if (index >= (u64)launch->kernel->num_params ||
+      address % 8 + size > launch->kernel->param_bytes[index]) {
+    fault(warp, lane, BAD_ADDRESS, "a load of %u bytes is out of its parameter's bounds", size);
+  }
+  return (const char *)launch->params + address;
+}
+
+// Gives each lane a pointer to the bytes that it reads. An inactive lane gets zeros.
+static void read_memory(Warp *warp, Space space, Operand address, u32 size,
+                        const char *data[WARP_SIZE]) {
+  static const _Alignas(16) char zeros[MAX_ACCESS_BYTES];
+  u64 addresses[WARP_SIZE];
+  compute_addresses(warp, address, addresses);
+  FOR_LANES_IN(lane, ~warp->active) data[lane] = zeros;
+  if (space == SHARED) {
+    FOR_LANES_IN(lane, warp->active) data[lane] = read_shared(warp, lane, addresses[lane], size);
+  } else if (space == PARAM) {
+    FOR_LANES_IN(lane, warp->active) data[lane] = read_param(warp, lane, addresses[lane], size);
+  } else {
+    FOR_LANES_IN(lane, warp->active) {
+      check_alignment(warp, lane, "global load", addresses[lane], size);
+      data[lane] = read_global(warp, lane, space, addresses[lane], size);
+    }
+  }
+}
+
+static void write_memory(Warp *warp, Space space, Operand address, u32 size,
+                         char data[WARP_SIZE][MAX_ACCESS_BYTES]) {
+  u64 addresses[WARP_SIZE];
+  compute_addresses(warp, address, addresses);
+  FOR_LANES_IN(lane, warp->active) {
+    if (space == SHARED) {
+      write_shared(warp, lane, addresses[lane], size, data[lane]);
+    } else {
+      memcpy(write_global(warp, lane, "global store", addresses[lane], size), data[lane], size);
+    }
+  }
+}
 
 #define GATHER(T) FOR_ALL_LANES(lane) write_##T(result, lane, ((const T *)data[lane])[element])
 
@@ -71,13 +115,12 @@ static void add_accesses(const char *prefix, const char *operands, Space space, 
   }
 }
 
-// The cache operators (.ca, .cg and so on) are hints. Without cvta.shared, which is not in the
-// table, a generic address can only be of global memory.
+// Without cvta.shared, which is not in the table, a generic address can only be of global memory.
 AT_LOAD(add_loads_and_stores) {
-  add_accesses("ld{,.global}{,.ca,.cg,.cs}", "%sm", GLOBAL, load);
-  add_accesses("ld.global{,.ca,.cg,.cs}.nc", "%sm", GLOBAL_NON_COHERENT, load);
+  add_accesses("ld{,.global}", "%sm", GLOBAL, load);
+  add_accesses("ld.global.nc", "%sm", GLOBAL_NON_COHERENT, load);
   add_accesses("ld.shared", "%sm", SHARED, load);
   add_accesses("ld.param", "%sm", PARAM, load);
-  add_accesses("st{,.global}{,.wb,.cg,.cs}", "m%s", GLOBAL, store);
+  add_accesses("st{,.global}", "m%s", GLOBAL, store);
   add_accesses("st.shared", "m%s", SHARED, store);
 }

@@ -1,86 +1,75 @@
-// Control flow, which execute.c carries out, and the instructions that a whole warp runs together.
+// Control flow, which execute.c carries out, and the instructions that pass values between lanes.
 #include "lanewise.h"
 
-typedef f32 Row __attribute__((vector_size(8 * sizeof(f32))));
-
-// D = A B + C, where A is 16 by 16, and B, C and D are 16 by 8. The layout is that of the PTX ISA's
-// "Matrix Fragments for mma.m16n8k16 with floating point type". With group = lane / 4 and
-// pair = lane % 4, a lane holds:
-//   in register r of A:  row group + 8 (r % 2), columns 2 pair + 8 (r / 2) and the next
-//   in register r of B:  column group, rows 2 pair + 8 r and the next
-//   in register r of C:  row group + 8 (r / 2), column 2 pair + r % 2
-// The products are added in order in f32. The ISA leaves the order and the rounding unspecified.
-INLINE void multiply_matrices(Warp *warp, const Instruction *instruction, f32 (*decode)(u32)) {
-  const Operand *d_registers = instruction->operands;
-  const Operand *a_registers = d_registers + 4;
-  const Operand *b_registers = a_registers + 4;
-  const Operand *c_registers = b_registers + 2;
-
-  // Each of these is an 8 by 8 tile, with a row of 8 values for each group.
-  f32 a[4][64];
-  f32 b_transposed[2][64];
-  union {
-    f32 values[2][64];
-    Row rows[2][8];
-  } sums;
-  for (int r = 0; r < 6; r++) {
-    const Plane *pairs = planes_of(warp, r < 4 ? a_registers[r] : b_registers[r - 4]);
-    f32 *tile = r < 4 ? a[r] : b_transposed[r - 4];
-    FOR_ALL_LANES(lane) {
-      tile[2 * lane] = decode(pairs->lanes[lane]);
-      tile[2 * lane + 1] = decode(pairs->lanes[lane] >> 16);
+// The last operand of each of these instructions is the mask of the lanes that take part.
+static void check_whole_warp(Warp *warp, const Instruction *instruction) {
+  const Plane *mask = planes_of(warp, instruction->operands[instruction->num_operands - 1]);
+  FOR_ALL_LANES(lane) {
+    if (mask->lanes[lane] != ALL_LANES) {
+      fault(warp, lane, UNDEFINED_BEHAVIOUR, "the emulator takes only a member mask of all 32 lanes");
     }
-  }
-  for (int half = 0; half < 2; half++) {
-    const Plane *even = planes_of(warp, c_registers[2 * half]);
-    const Plane *odd = planes_of(warp, c_registers[2 * half + 1]);
-    FOR_ALL_LANES(lane) {
-      sums.values[half][2 * lane] = read_f32(even, lane);
-      sums.values[half][2 * lane + 1] = read_f32(odd, lane);
-    }
-  }
-
-  Row b[16];
-  for (int k = 0; k < 16; k++) {
-    const f32 *column = &b_transposed[k / 8][k % 8];
-    b[k] = (Row){column[0],  column[8],  column[16], column[24],
-                 column[32], column[40], column[48], column[56]};
-  }
-  for (int half = 0; half < 2; half++) {
-    Row rows[8];
-    memcpy(rows, sums.rows[half], sizeof rows);
-    for (int k = 0; k < 16; k++) {
-      for (int row = 0; row < 8; row++) rows[row] += a[half + k / 8 * 2][8 * row + k % 8] * b[k];
-    }
-    memcpy(sums.rows[half], rows, sizeof rows);
-  }
-
-  for (int half = 0; half < 2; half++) {
-    Plane even;
-    Plane odd;
-    FOR_ALL_LANES(lane) {
-      write_f32(&even, lane, sums.values[half][2 * lane]);
-      write_f32(&odd, lane, sums.values[half][2 * lane + 1]);
-    }
-    write_result(warp, d_registers[2 * half], &even, 1);
-    write_result(warp, d_registers[2 * half + 1], &odd, 1);
   }
 }
 
-static void mma_f16(Warp *warp, const Instruction *instruction) {
-  multiply_matrices(warp, instruction, f16_of_bits);
+static void synchronize_warp(Warp *warp, const Instruction *instruction) {
+  check_whole_warp(warp, instruction);
+  warp->num_syncs++;
 }
 
-static void mma_bf16(Warp *warp, const Instruction *instruction) {
-  multiply_matrices(warp, instruction, bf16_of_bits);
+enum { UP, DOWN, BUTTERFLY, INDEX };
+
+static void shuffle(Warp *warp, const Instruction *instruction) {
+  check_whole_warp(warp, instruction);
+  const Operand *sources = instruction->operands + instruction->num_operands - 4;
+  const Plane *values = planes_of(warp, sources[0]);
+  int mode = instruction->opcode->variant;
+  Plane result;
+  Plane is_in_range;
+  FOR_ALL_LANES(lane) {
+    int b = read_u32(planes_of(warp, sources[1]), lane) & 31;
+    u32 c = read_u32(planes_of(warp, sources[2]), lane);
+    int segment_mask = c >> 8 & 31;
+    int bound = (lane & segment_mask) | (c & 31 & ~segment_mask);
+    int from = mode == UP          ? lane - b
+               : mode == DOWN      ? lane + b
+               : mode == BUTTERFLY ? lane ^ b
+                                   : (lane & segment_mask) | (b & ~segment_mask);
+    is_in_range.lanes[lane] = mode == UP ? from >= bound : from <= bound;
+    result.lanes[lane] = values->lanes[is_in_range.lanes[lane] ? from : lane];
+  }
+  write_result(warp, instruction->operands[0], &result, 1);
+  if (instruction->num_operands == 6) write_result(warp, instruction->operands[1], &is_in_range, 1);
+}
+
+static void add_shuffle(const char *name, int mode) {
+  add_opcode(name, (Opcode){"dssss", shuffle, COLLECTIVE, mode});
+  add_opcode(name, (Opcode){"d|dssss", shuffle, COLLECTIVE, mode});
+}
+
+enum { ALL, ANY, UNIFORM, BALLOT };
+
+static void vote(Warp *warp, const Instruction *instruction) {
+  check_whole_warp(warp, instruction);
+  u32 ballot = lanes_where(warp, instruction->operands[1]);
+  u32 results[] = {[ALL] = ballot == ALL_LANES,
+                   [ANY] = ballot != 0,
+                   [UNIFORM] = ballot == ALL_LANES || ballot == 0,
+                   [BALLOT] = ballot};
+  Plane *result = planes_of(warp, instruction->operands[0]);
+  FOR_ALL_LANES(lane) result->lanes[lane] = results[instruction->opcode->variant];
 }
 
 AT_LOAD(add_warp_opcodes) {
   add_opcode("bra{,.uni}", (Opcode){"l", .flow = BRANCH});
   add_opcode("{ret,exit}", (Opcode){"", .flow = EXIT});
   add_opcode("{bar.sync,barrier.sync,barrier.sync.aligned}", (Opcode){"i", .flow = BARRIER});
-  add_opcode("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32",
-             (Opcode){"{dddd}{ssss}{ss}{ssss}", mma_f16, COLLECTIVE});
-  add_opcode("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32",
-             (Opcode){"{dddd}{ssss}{ss}{ssss}", mma_bf16, COLLECTIVE});
+  add_opcode("bar.warp.sync", (Opcode){"s", synchronize_warp, COLLECTIVE});
+  add_shuffle("shfl.sync.up.b32", UP);
+  add_shuffle("shfl.sync.down.b32", DOWN);
+  add_shuffle("shfl.sync.bfly.b32", BUTTERFLY);
+  add_shuffle("shfl.sync.idx.b32", INDEX);
+  add_opcode("vote.sync.all.pred", (Opcode){"dps", vote, COLLECTIVE, ALL});
+  add_opcode("vote.sync.any.pred", (Opcode){"dps", vote, COLLECTIVE, ANY});
+  add_opcode("vote.sync.uni.pred", (Opcode){"dps", vote, COLLECTIVE, UNIFORM});
+  add_opcode("vote.sync.ballot.b32", (Opcode){"dps", vote, COLLECTIVE, BALLOT});
 }

@@ -13,9 +13,10 @@ typedef enum { REGISTER, ADDRESS, DYNAMIC_SHARED } SymbolKind;
 typedef struct {
   char name[TOKEN_BYTES];
   SymbolKind kind;
-  u32 value;  // A register's first plane, or an address.
+  u32 value;  // A register's first plane, an address, or dynamic shared memory's alignment.
   u32 count;  // For `%r<5>`, which declares %r0 to %r4. Otherwise 0.
   bool is_wide;
+  bool is_predicate;
 } Symbol;
 
 // A label's definition, or a use of it.
@@ -24,35 +25,20 @@ typedef struct {
   u32 instruction;
 } Label;
 
-#define LIST(Type) \
-  struct {         \
-    Type *items;   \
-    u32 length;    \
-    u32 capacity;  \
-  }
-
-#define APPEND(list, ...)                                                           \
-  do {                                                                              \
-    if ((list).length == (list).capacity) {                                         \
-      (list).capacity = 2 * (list).capacity + 16;                                   \
-      (list).items = realloc((list).items, (list).capacity * sizeof *(list).items); \
-    }                                                                               \
-    (list).items[(list).length++] = __VA_ARGS__;                                    \
-  } while (0)
-
 typedef struct {
   const char *rest;  // The text after `token`.
   char token[TOKEN_BYTES];
   int line;
   char *message;
   jmp_buf on_error;
+  Program *program;
   LIST(Symbol) symbols;  // The innermost scope is last.
   // These are of the kernel that is being parsed:
   Kernel *kernel;
   LIST(Instruction) code;
   LIST(u64) constants;
-  LIST(Label) labels;
-  LIST(Label) branches;
+  LIST(Label) labels;    // Of the open scopes.
+  LIST(Label) branches;  // Those whose label is not found yet.
 } Parser;
 
 __attribute__((format(printf, 2, 3))) _Noreturn static void refuse(Parser *parser,
@@ -65,6 +51,8 @@ __attribute__((format(printf, 2, 3))) _Noreturn static void refuse(Parser *parse
   snprintf(parser->message, MESSAGE_BYTES, "%s (PTX line %d)", what, parser->line);
   longjmp(parser->on_error, 1);
 }
+
+static u32 round_up(u32 value, u32 multiple) { return (value + multiple - 1) / multiple * multiple; }
 
 // Tokens
 
@@ -176,10 +164,13 @@ static Operand take_value(Parser *parser) {
     advance(parser);
     if (symbol->kind == ADDRESS) return constant(parser, symbol->value);
     if (symbol->kind == DYNAMIC_SHARED) {
-      return constant(parser, parser->kernel->static_shared_bytes);
+      Kernel *kernel = parser->kernel;
+      kernel->static_shared_bytes = round_up(kernel->static_shared_bytes, symbol->value);
+      return constant(parser, kernel->static_shared_bytes);
     }
     return (Operand){.plane = symbol->value + number * (symbol->is_wide ? 2 : 1),
-                     .is_wide = symbol->is_wide};
+                     .is_wide = symbol->is_wide,
+                     .is_predicate = symbol->is_predicate};
   }
   refuse(parser, "unknown name %s", parser->token);
 }
@@ -203,16 +194,36 @@ static char take_operand(Parser *parser, Operand *operand) {
 }
 
 static void take_operands(Parser *parser, Instruction *instruction, char *letters) {
-  for (int count = 0; !is_at(parser, ";"); count++) {
+  Operand operands[MAX_OPERANDS] = {0};
+  int count = 0;
+  for (; !is_at(parser, ";"); count++) {
     if (count == MAX_OPERANDS) refuse(parser, "too many operands");
-    if (count) expect(parser, ",");
+    if (count && accept(parser, "|")) {
+      *letters++ = '|';
+    } else if (count) {
+      expect(parser, ",");
+    }
     if (accept(parser, "{")) *letters++ = '{';
-    *letters++ = take_operand(parser, &instruction->operands[count]);
+    *letters++ = take_operand(parser, &operands[count]);
     if (accept(parser, "}")) *letters++ = '}';
   }
+  size_t bytes = (count < MIN_OPERAND_SLOTS ? MIN_OPERAND_SLOTS : count) * sizeof(Operand);
+  instruction->operands = memcpy(malloc(bytes), operands, bytes);
+  instruction->num_operands = count;
 }
 
 // Statements
+
+static void check_target(Parser *parser, const char *name, int target) {
+  const Program *program = parser->program;
+  if (target == SM_90A) {
+    if (program->target != 90 || !program->is_target_specific) {
+      refuse(parser, "the opcode %s needs .target sm_90a", name);
+    }
+  } else if (program->target < target) {
+    refuse(parser, "the opcode %s needs .target sm_%d or later", name, target);
+  }
+}
 
 static void parse_instruction_or_label(Parser *parser) {
   Instruction instruction = {.line = parser->line, .is_guarded = accept(parser, "@")};
@@ -223,6 +234,7 @@ static void parse_instruction_or_label(Parser *parser) {
     APPEND(parser->labels, word);
     return;
   }
+  drop_hints(word.name);
   if (!is_known_opcode(word.name)) {
     refuse(parser, "unknown opcode %s in kernel %s", word.name, parser->kernel->name);
   }
@@ -231,16 +243,19 @@ static void parse_instruction_or_label(Parser *parser) {
     Label target = {.instruction = parser->code.length};
     take_word(parser, target.name);
     APPEND(parser->branches, target);
+    instruction.operands = calloc(1, sizeof(Operand));
   } else {
-    char letters[3 * MAX_OPERANDS + 1] = "";
+    char letters[4 * MAX_OPERANDS + 1] = "";
     take_operands(parser, &instruction, letters);
     instruction.opcode = find_opcode(word.name, letters);
     if (!instruction.opcode) {
       refuse(parser, "the opcode %s does not take these operands", word.name);
     }
   }
+  check_target(parser, word.name, instruction.opcode->target);
   expect(parser, ";");
   APPEND(parser->code, instruction);
+  parser->kernel->has_grid_wait |= !strcmp(word.name, "griddepcontrol.wait");
 
   u32 bytes = instruction.opcode->element_bytes * instruction.opcode->num_elements;
   if (instruction.opcode->space == SHARED && bytes < parser->kernel->shared_granule) {
@@ -249,9 +264,13 @@ static void parse_instruction_or_label(Parser *parser) {
 }
 
 static void parse_registers(Parser *parser) {
+  bool is_predicate = is_at(parser, ".pred");
   bool is_wide = take_type_bytes(parser) == 8;
   do {
-    Symbol symbol = {.kind = REGISTER, .value = parser->kernel->num_planes, .is_wide = is_wide};
+    Symbol symbol = {.kind = REGISTER,
+                     .value = parser->kernel->num_planes,
+                     .is_wide = is_wide,
+                     .is_predicate = is_predicate};
     take_word(parser, symbol.name);
     if (accept(parser, "<")) {
       symbol.count = take_number(parser);
@@ -263,9 +282,15 @@ static void parse_registers(Parser *parser) {
   expect(parser, ";");
 }
 
-// Parses `.align 16 .b8 name[64];`, and returns the size, which is 0 if the brackets are empty.
+// Shared arrays are aligned to at least 16 bytes.
+static u32 parse_alignment(Parser *parser) {
+  u64 alignment = accept(parser, ".align") ? take_number(parser) : 1;
+  if (alignment > 1024) refuse(parser, "alignment over 1024");
+  return alignment < 16 ? 16 : alignment;
+}
+
+// Parses `.b8 name[64];`, and returns the size, which is 0 if the brackets are empty.
 static u32 parse_shared_array(Parser *parser, Symbol symbol) {
-  if (accept(parser, ".align") && take_number(parser) > 16) refuse(parser, "alignment over 16");
   u32 element_bytes = take_type_bytes(parser);
   take_word(parser, symbol.name);
   APPEND(parser->symbols, symbol);
@@ -276,9 +301,29 @@ static u32 parse_shared_array(Parser *parser, Symbol symbol) {
   return element_bytes * length;
 }
 
+// Points a scope's branches at its labels, and forgets the labels. Other branches go outward.
+static void close_labels(Parser *parser, u32 first_label, u32 first_branch) {
+  u32 num_open = first_branch;
+  for (u32 i = first_branch; i < parser->branches.length; i++) {
+    Label branch = parser->branches.items[i];
+    const Label *label = parser->labels.items + first_label;
+    const Label *end = parser->labels.items + parser->labels.length;
+    while (label < end && strcmp(label->name, branch.name)) label++;
+    if (label < end) {
+      parser->code.items[branch.instruction].operands[0].offset = label->instruction;
+    } else {
+      parser->branches.items[num_open++] = branch;
+    }
+  }
+  parser->branches.length = num_open;
+  parser->labels.length = first_label;
+}
+
 static void parse_scope(Parser *parser) {
   Kernel *kernel = parser->kernel;
   u32 num_outer_symbols = parser->symbols.length;
+  u32 num_outer_labels = parser->labels.length;
+  u32 num_outer_branches = parser->branches.length;
   expect(parser, "{");
   while (!accept(parser, "}")) {
     if (is_at(parser, "{")) {
@@ -286,8 +331,9 @@ static void parse_scope(Parser *parser) {
     } else if (accept(parser, ".reg")) {
       parse_registers(parser);
     } else if (parser->code.length == 0 && accept(parser, ".shared")) {
-      Symbol symbol = {.kind = ADDRESS, .value = kernel->static_shared_bytes};
-      kernel->static_shared_bytes += (parse_shared_array(parser, symbol) + 15) / 16 * 16;
+      u32 address = round_up(kernel->static_shared_bytes, parse_alignment(parser));
+      u32 size = parse_shared_array(parser, (Symbol){.kind = ADDRESS, .value = address});
+      kernel->static_shared_bytes = address + round_up(size, 16);
     } else if (accept(parser, ".pragma")) {
       while (parser->token[0] && !accept(parser, ";")) advance(parser);
     } else if (parser->token[0] == '.') {
@@ -296,6 +342,7 @@ static void parse_scope(Parser *parser) {
       parse_instruction_or_label(parser);
     }
   }
+  close_labels(parser, num_outer_labels, num_outer_branches);
   parser->symbols.length = num_outer_symbols;
 }
 
@@ -340,20 +387,12 @@ static void parse_tuning(Parser *parser) {
   }
 }
 
-static u32 find_label(Parser *parser, const char *name) {
-  for (u32 i = 0; i < parser->labels.length; i++) {
-    if (!strcmp(parser->labels.items[i].name, name)) return parser->labels.items[i].instruction;
-  }
-  refuse(parser, "unknown label %s in kernel %s", name, parser->kernel->name);
-}
-
 static void finish_kernel(Parser *parser) {
   Kernel *kernel = parser->kernel;
   if (kernel->static_shared_bytes > 48 << 10) refuse(parser, "over 48 KiB of static shared memory");
   APPEND(parser->code, (Instruction){.opcode = find_opcode("ret", ""), .line = parser->line});
-  for (u32 i = 0; i < parser->branches.length; i++) {
-    const Label *branch = &parser->branches.items[i];
-    parser->code.items[branch->instruction].operands[0].offset = find_label(parser, branch->name);
+  if (parser->branches.length) {
+    refuse(parser, "unknown label %s in kernel %s", parser->branches.items[0].name, kernel->name);
   }
   size_t code_bytes = parser->code.length * sizeof(Instruction);
   kernel->code = memcpy(malloc(code_bytes), parser->code.items, code_bytes);
@@ -377,8 +416,6 @@ static void parse_kernel(Parser *parser, Program *program) {
   program->kernels = parser->kernel;
   parser->code.length = 0;
   parser->constants.length = 0;
-  parser->labels.length = 0;
-  parser->branches.length = 0;
   u32 num_module_symbols = parser->symbols.length;
   parse_params(parser);
   parse_tuning(parser);
@@ -404,17 +441,32 @@ static void declare_special_registers(Parser *parser) {
   APPEND(parser->symbols, (Symbol){"%laneid", REGISTER, PLANE_LANEID});
 }
 
+static void parse_version_and_target(Parser *parser, Program *program) {
+  expect(parser, ".version");
+  int major;
+  int minor;
+  if (sscanf(parser->token, "%d.%d", &major, &minor) != 2) {
+    refuse(parser, "unknown version %s", parser->token);
+  }
+  program->version = 10 * major + minor;
+  advance(parser);
+  expect(parser, ".target");
+  char suffix = '\0';
+  if (sscanf(parser->token, "sm_%d%c", &program->target, &suffix) < 1 || (suffix && suffix != 'a')) {
+    refuse(parser, "unknown target %s", parser->token);
+  }
+  program->is_target_specific = suffix;
+  if (suffix && program->version < 80) {
+    refuse(parser, "the target %s needs .version 8.0 or later", parser->token);
+  }
+  advance(parser);
+}
+
 static bool parse_module(Parser *parser, Program *program) {
   if (setjmp(parser->on_error)) return false;
   declare_special_registers(parser);
   advance(parser);
-  expect(parser, ".version");
-  advance(parser);
-  expect(parser, ".target");
-  if (sscanf(parser->token, "sm_%d", &program->target) != 1) {
-    refuse(parser, "unknown target %s", parser->token);
-  }
-  advance(parser);
+  parse_version_and_target(parser, program);
   expect(parser, ".address_size");
   expect(parser, "64");
   while (parser->token[0]) {
@@ -422,7 +474,7 @@ static bool parse_module(Parser *parser, Program *program) {
     if (accept(parser, ".entry")) {
       parse_kernel(parser, program);
     } else if (accept(parser, ".extern") && accept(parser, ".shared")) {
-      parse_shared_array(parser, (Symbol){.kind = DYNAMIC_SHARED});
+      parse_shared_array(parser, (Symbol){.kind = DYNAMIC_SHARED, .value = parse_alignment(parser)});
     } else {
       refuse(parser, "unknown directive %s", parser->token);
     }
@@ -431,7 +483,7 @@ static bool parse_module(Parser *parser, Program *program) {
 }
 
 bool parse_ptx(const char *text, Program *program, char message[MESSAGE_BYTES]) {
-  Parser parser = {.rest = text, .line = 1, .message = message};
+  Parser parser = {.rest = text, .line = 1, .message = message, .program = program};
   *program = (Program){0};
   bool is_parsed = parse_module(&parser, program);
   free(parser.symbols.items);

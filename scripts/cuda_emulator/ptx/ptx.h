@@ -21,13 +21,16 @@ typedef struct Kernel {
   u32 required_block[3];    // From .reqntid, or zeros.
   u32 static_shared_bytes;  // Dynamic shared memory follows these.
   u32 shared_granule;       // Races are tracked in pieces of this many bytes.
+  bool has_grid_wait;       // It has griddepcontrol.wait.
   u32 num_planes;           // The size of one warp's registers.
   struct Plane *constants;
   struct Instruction *code;
 } Kernel;
 
 typedef struct {
-  int target;  // 80 for sm_80.
+  int version;             // 78 for PTX 7.8.
+  int target;              // 80 for sm_80.
+  bool is_target_specific;  // As sm_90a is. It runs on no later card.
   Kernel *kernels;
 } Program;
 
@@ -52,6 +55,7 @@ typedef struct Launch {
   u32 block[3];
   u32 dynamic_shared_bytes;
   u64 params[MAX_PARAMS];
+  bool follows_launch;  // The machine's last launch is of the same submission.
   // Fills in the region that holds an address and returns NULL, or returns why there is none.
   const char *(*find_region)(struct Launch *launch, u64 address, Region *region);
   void *card;  // For `find_region`.
