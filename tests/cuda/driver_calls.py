@@ -85,6 +85,32 @@ def launch(function, stream, pointer, grid=1, block=64, shared=256):
     call("cuLaunchKernel", function, grid, 1, 1, block, 1, 1, shared, stream, params, None)
 
 
+def new_graph():
+    return owned("cuGraphDestroy", "cuGraphCreate", 0)
+
+
+def words_64(*values):
+    return (c_uint64 * len(values))(*values)
+
+
+def add_kernel(graph, function, pointer, *parents):
+    """Adds a node of one block of 64 threads."""
+    argument = c_uint64(pointer)
+    params = words_64(ctypes.addressof(argument))
+    shape = (ctypes.c_uint32 * 8)(1, 1, 1, 64, 1, 1, 256)
+    node = words_64(function, *(c_uint64 * 4).from_buffer(shape), ctypes.addressof(params), 0)
+    return make("cuGraphAddKernelNode", graph, words_64(*parents), len(parents), node)
+
+
+def add_programmatic_edge(graph, earlier, later):
+    data = (ctypes.c_uint8 * 8)(1, 0, 1)
+    call("cuGraphAddDependencies_v2", graph, words_64(earlier), words_64(later), data, 1)
+
+
+def instantiate(graph):
+    return owned("cuGraphExecDestroy", "cuGraphInstantiate_v2", graph, None, None, 0)
+
+
 def submit(stream):
     event = new_event()
     call("cuEventRecord", event, stream)

@@ -111,7 +111,7 @@ MISUSES = {
         "make('cuModuleLoadDataEx', empty_ptx.encode(), 0, None, None)",
         "leaked 1 module",
     ),
-    "a call that it lacks": ("make('cuGraphCreate', 0)", "cuGraphCreate: unknown driver call"),
+    "a call that it lacks": ("make('cuCtxCreate_v2', 0, 0)", "cuCtxCreate_v2: unknown driver call"),
     "a call that it has never heard of": (
         "call('cuGetProcAddress', b'cuArrayCreate', byref(c_uint64()), 11030, 0)",
         "unknown driver call cuArrayCreate",

@@ -217,6 +217,13 @@ HOPPER_BUGS = {
         "",
         "may be moved above griddepcontrol.wait",
     ),
+    "no thread waits": (f"? {GRID_WAIT}", "ret;", "", "every thread exits before"),
+    "a variable is overrun": (
+        "{ .global .align 4 .u32 counts[2]; mov.u64 %rd0, counts; } st.global.b32 [%rd0+?], 1;",
+        "8",
+        "4",
+        "out of bounds",
+    ),
     "dependents start before the wait": (
         f"? griddepcontrol.launch_dependents; {GRID_WAIT}",
         "",

@@ -13,7 +13,9 @@ static const char *const HANDLE_NAMES[] = {[STREAM] = "stream",
                                            [EVENT] = "event",
                                            [MODULE] = "module",
                                            [FUNCTION] = "function",
-                                           [POOL] = "memory pool"};
+                                           [POOL] = "memory pool",
+                                           [GRAPH] = "graph",
+                                           [GRAPH_EXEC] = "executable graph"};
 
 // After a kernel fault, a card can still be described and made current. A lost card cannot.
 static Status error_if_lost(const Card *card) { return card->is_lost ? card->error : SUCCESS; }

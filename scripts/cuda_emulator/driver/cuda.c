@@ -4,27 +4,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "driver.h"
+#include "cuda.h"
 
 enum { DRIVER_VERSION = 12080 };
 
-static bool is_initialised;
-
-#define NEEDS_INIT \
-  ENTER;           \
-  if (!is_initialised) return violation(-1, NOT_INITIALIZED, "cuInit has not been called")
-
-// Declares `card`, which is the calling thread's.
-#define NEEDS_CONTEXT \
-  NEEDS_INIT;         \
-  Card *card;         \
-  TRY(usable_card(&card))
-
-// Declares `card`, which is the one that an ordinal names.
-#define NEEDS_CARD(ordinal) \
-  NEEDS_INIT;               \
-  Card *card;               \
-  TRY(find_card(ordinal, &card))
+bool is_initialised;
 
 // Errors
 
@@ -418,6 +402,18 @@ API Status cuFuncSetAttribute(Function *function, int attribute, int value) {
   return SUCCESS;
 }
 
+API Status cuFuncGetAttribute(int *value, int attribute, Function *function) {
+  enum { PTX_VERSION = 5 };  // Despite its name, this is the PTX's target: 90 for sm_90.
+  NEEDS_INIT;
+  TRY(check_handle(function, FUNCTION));
+  if (attribute != PTX_VERSION) {
+    return violation(function->handle.card->index, INVALID_VALUE, "unknown function attribute %d",
+                     attribute);
+  }
+  *value = function->module->program.target;
+  return SUCCESS;
+}
+
 API Status cuLaunchKernel(Function *function, u32 grid_x, u32 grid_y, u32 grid_z, u32 block_x,
                           u32 block_y, u32 block_z, u32 shared_bytes, Stream *stream, void **params,
                           void **extra) {
@@ -433,26 +429,18 @@ API Status cuLaunchKernel(Function *function, u32 grid_x, u32 grid_y, u32 grid_z
 REFUSE(cuCtxCreate_v2)
 REFUSE(cuCtxDestroy_v2)
 REFUSE(cuEventElapsedTime)
-REFUSE(cuGraphAddEmptyNode)
 REFUSE(cuGraphAddEventRecordNode)
-REFUSE(cuGraphAddKernelNode)
-REFUSE(cuGraphAddMemcpyNode)
-REFUSE(cuGraphAddMemsetNode)
-REFUSE(cuGraphCreate)
-REFUSE(cuGraphDestroy)
-REFUSE(cuGraphExecDestroy)
-REFUSE(cuGraphGetNodes)
-REFUSE(cuGraphInstantiate_v2)
-REFUSE(cuGraphLaunch)
 REFUSE(cuLaunchHostFunc)
 REFUSE(cuModuleGetGlobal_v2)
 
-// Gives the newest version of a call. The library finds itself by its SONAME.
+// Gives the newest version of a call, except that edges have data only from CUDA 12.3. The
+// library finds itself by its SONAME.
 API Status cuGetProcAddress(const char *name, void **function, int version, u64 flags) {
   void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   char versioned[128];
   snprintf(versioned, sizeof versioned, "%s_v2", name);
-  *function = dlsym(library, versioned);
+  bool is_of_edges = strstr(name, "Edges") || strstr(name, "Dependencies");
+  *function = is_of_edges && version < 12030 ? NULL : dlsym(library, versioned);
   if (!*function) *function = dlsym(library, name);
   dlclose(library);
   if (*function) return SUCCESS;

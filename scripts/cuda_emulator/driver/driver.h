@@ -6,6 +6,7 @@
 
 #include <pthread.h>
 
+#include "../ptx/list.h"
 #include "../ptx/ptx.h"
 
 // The values of CUresult that the emulator returns. hipError_t gives them the same numbers.
@@ -32,6 +33,7 @@
   X(MISALIGNED_ADDRESS, 716, "hipErrorUnknown", "misaligned address")                           \
   X(LAUNCH_FAILED, 719, "hipErrorLaunchFailure", "unspecified launch failure")                  \
   X(NOT_SUPPORTED, 801, "hipErrorNotSupported", "operation not supported")                      \
+  X(LOSSY_QUERY, 402, "hipErrorUnknown", "attempted introspection would be lossy")             \
   X(UNKNOWN, 999, "hipErrorUnknown", "unknown error")
 
 #define STATUS_VALUE(name, value, hip_name, description) name = value,
@@ -85,7 +87,16 @@ Status violation(int card, Status status, const char *format, ...)
 
 // cards.c: cards, their contexts, and the objects that belong to them.
 
-typedef enum { STREAM = 1, EVENT, MODULE, FUNCTION, POOL, NUM_HANDLE_KINDS } HandleKind;
+typedef enum {
+  STREAM = 1,
+  EVENT,
+  MODULE,
+  FUNCTION,
+  POOL,
+  GRAPH,
+  GRAPH_EXEC,
+  NUM_HANDLE_KINDS,
+} HandleKind;
 
 // A card and its primary context, which is the only one that it has.
 typedef struct {
@@ -265,7 +276,66 @@ enum {
 Module *create_module(Card *card, Program program);
 Status find_function(Module *module, const char *name, Function **function);
 // `launch` has the shape, and `params` points at each argument.
-Status queue_launch(Stream *stream, Function *function, const Launch *launch, void **params);
+Status check_arguments(Function *function, const Launch *launch, void *const *params);
+void copy_params(const Kernel *kernel, void *const *params, Launch *launch);
+Status queue_launch(Stream *stream, Function *function, const Launch *launch, void *const *params);
+
+// graphs.c
+
+typedef enum { KERNEL_NODE = 0, COPY_NODE = 1, FILL_NODE = 2, EMPTY_NODE = 5 } NodeType;
+typedef struct Graph Graph;
+
+// Like a handle, it is never freed.
+typedef struct {
+  Graph *graph;
+  u32 index;  // In the order of adding.
+  NodeType type;
+  // Of a kernel:
+  Function *function;
+  Launch launch;
+  void *params[MAX_PARAMS];  // These point at the arguments in the graph's own node.
+  // Of a copy or a fill:
+  u64 destination;
+  u64 source;
+  u64 count;
+  u32 value;
+  int value_bytes;
+} Node;
+
+// CUgraphEdgeData
+typedef struct {
+  u8 from_port;
+  u8 to_port;
+  u8 type;
+  u8 reserved[5];
+} EdgeData;
+
+typedef struct {
+  Node *from;
+  Node *to;
+  EdgeData data;
+} Edge;
+
+struct Graph {
+  Handle handle;
+  LIST(Node *) nodes;
+  LIST(Edge) edges;
+};
+
+typedef struct {
+  Handle handle;
+  LIST(Node) nodes;  // In the order in which they run.
+  u32 num_programmatic_edges;
+} GraphExec;
+
+Status add_node(Graph *graph, Node described, Node *const *parents, size_t num_parents, Node **node);
+Status check_node(const Node *node);
+Status add_edge(Graph *graph, Edge edge);
+Status remove_edge(Graph *graph, Edge edge);
+bool is_plain_edge(EdgeData data);
+Status instantiate_graph(Graph *graph, GraphExec **exec);
+Status destroy_graph_exec(GraphExec *exec);
+Status launch_graph(GraphExec *exec, Stream *stream);
 
 // hip_code_object.c
 

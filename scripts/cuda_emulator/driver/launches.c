@@ -64,6 +64,7 @@ static Status interpret(Stream *stream, Launch *launch) {
   bool was_freed = false;
   for (int i = 0; i < outcome.num_regions; i++) {
     Allocation *allocation = outcome.regions[i].owner;
+    if (!allocation) continue;  // It is a variable of the module.
     was_freed |= allocation->is_gone;
     drop_reference(allocation);
   }
@@ -115,12 +116,37 @@ static const char *shape_problem(const Function *function, const Launch *launch)
   return NULL;
 }
 
-static Status check_launch(Stream *stream, Function *function, const Launch *launch) {
+Status check_arguments(Function *function, const Launch *launch, void *const *params) {
+  TRY(check_handle(function, FUNCTION));
+  TRY(check_handle(function->module, MODULE));
+  const char *name = function->kernel->name;
+  int card = function->handle.card->index;
+  if (function->kernel->num_params && !params) {
+    return violation(card, INVALID_VALUE, "kernel %s is given no parameters", name);
+  }
+  const char *problem = shape_problem(function, launch);
+  if (!problem) return SUCCESS;
+  const u32 *grid = launch->grid;
+  const u32 *block = launch->block;
+  return violation(card, INVALID_VALUE,
+                   "kernel %s is launched with grid %u,%u,%u, block %u,%u,%u "
+                   "and %u shared bytes: %s",
+                   name, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+                   launch->dynamic_shared_bytes, problem);
+}
+
+void copy_params(const Kernel *kernel, void *const *params, Launch *launch) {
+  for (int i = 0; i < kernel->num_params; i++) {
+    memcpy(&launch->params[i], params[i], kernel->param_bytes[i]);
+  }
+}
+
+static Status check_launch(Stream *stream, Function *function, const Launch *launch,
+                           void *const *params) {
   Card *current;
   TRY(usable_card(&current));
   TRY(check_handle(stream, STREAM));
-  TRY(check_handle(function, FUNCTION));
-  TRY(check_handle(function->module, MODULE));
+  TRY(check_arguments(function, launch, params));
   const char *name = function->kernel->name;
   int card = stream->handle.card->index;
   if (function->handle.card != stream->handle.card) {
@@ -134,24 +160,13 @@ static Status check_launch(Stream *stream, Function *function, const Launch *lau
                      "while card %d's context is current",
                      name, card, current->index);
   }
-  const char *problem = shape_problem(function, launch);
-  if (!problem) return SUCCESS;
-  const u32 *grid = launch->grid;
-  const u32 *block = launch->block;
-  return violation(card, INVALID_VALUE,
-                   "kernel %s is launched with grid %u,%u,%u, block %u,%u,%u "
-                   "and %u shared bytes: %s",
-                   name, grid[0], grid[1], grid[2], block[0], block[1], block[2],
-                   launch->dynamic_shared_bytes, problem);
+  return SUCCESS;
 }
 
-Status queue_launch(Stream *stream, Function *function, const Launch *launch, void **params) {
-  TRY(check_launch(stream, function, launch));
+Status queue_launch(Stream *stream, Function *function, const Launch *launch, void *const *params) {
+  TRY(check_launch(stream, function, launch, params));
   Card *card = stream->handle.card;
   const Kernel *kernel = function->kernel;
-  if (kernel->num_params && !params) {
-    return violation(card->index, INVALID_VALUE, "kernel %s is given no parameters", kernel->name);
-  }
   bool is_made_to_fault = is_injected(KERNEL_FAULT);
   if (is_made_to_fault) log_event(card->index, "injected", ",\"kind\":\"kernel-fault\"");
   if (is_injected(LOST_CARD)) {
@@ -173,10 +188,9 @@ Status queue_launch(Stream *stream, Function *function, const Launch *launch, vo
   queued->launch.kernel = kernel;
   queued->launch.find_region = find_region;
   queued->launch.card = card;
-  queued->launch.follows_launch = follows_launch;
-  for (int i = 0; i < kernel->num_params; i++) {
-    memcpy(&queued->launch.params[i], params[i], kernel->param_bytes[i]);
-  }
+  // Any kernel that follows another is checked for overlap, whether or not an edge asks for it.
+  queued->launch.overlapped |= follows_launch;
+  copy_params(kernel, params, &queued->launch);
   enqueue(stream, &queued->work);
   return SUCCESS;
 }

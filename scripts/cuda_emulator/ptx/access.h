@@ -22,6 +22,7 @@ INLINE void check_alignment(Warp *warp, int lane, const char *what, u64 address,
 
 // global_memory.c
 
+void begin_writes(Machine *machine);  // For a new launch.
 // The caller checks the alignment, since cp.async may read less than it is aligned to.
 const char *read_global(Warp *warp, int lane, Space space, u64 address, u32 size);
 // Returns where the caller is to write.

@@ -16,6 +16,7 @@ void destroy_machine(Machine *machine) {
   for (int i = 0; i < MAX_WARPS; i++) free(machine->wgmmas[i].pending.items);
   clear_bytes(&machine->writes);
   clear_bytes(&machine->earlier_writes);
+  for (int i = 0; i < NUM_REMEMBERED_LAUNCHES; i++) clear_bytes(&machine->past_writes[i]);
   free(machine->registers);
   free(machine);
 }
@@ -218,6 +219,10 @@ static void run_grid(Machine *machine) {
       }
     }
   }
+  if (launch->kernel->has_grid_wait && !machine->has_waited_for_grid) {
+    fault(machine->warps, 0, UNDEFINED_BEHAVIOUR,
+          "every thread exits before griddepcontrol.wait, so three launches could overlap");
+  }
 }
 
 void run_launch(Machine *machine, Launch *launch, Outcome *outcome) {
@@ -225,9 +230,8 @@ void run_launch(Machine *machine, Launch *launch, Outcome *outcome) {
   outcome->num_regions = 0;
   machine->launch = launch;
   machine->outcome = outcome;
-  clear_bytes(&machine->earlier_writes);
-  if (launch->follows_launch) add_all_bytes(&machine->earlier_writes, &machine->writes);
-  clear_bytes(&machine->writes);
+  begin_writes(machine);
+  machine->has_waited_for_grid = false;
   machine->granule_shift = __builtin_ctz(launch->kernel->shared_granule);
   machine->shared_bytes = launch->kernel->static_shared_bytes + launch->dynamic_shared_bytes;
   machine->last_region = NULL;

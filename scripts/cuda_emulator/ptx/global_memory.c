@@ -1,6 +1,27 @@
 // A kernel's accesses to global memory, with the checks of bounds, alignment and stale data.
 #include "access.h"
 
+void begin_writes(Machine *machine) {
+  ByteSet *past = machine->past_writes;
+  clear_bytes(&past[NUM_REMEMBERED_LAUNCHES - 1]);
+  memmove(past + 1, past, (NUM_REMEMBERED_LAUNCHES - 1) * sizeof *past);
+  past[0] = machine->writes;
+  machine->writes = (ByteSet){0};
+  clear_bytes(&machine->earlier_writes);
+  for (int i = 0; i < NUM_REMEMBERED_LAUNCHES; i++) {
+    if (machine->launch->overlapped >> i & 1) add_all_bytes(&machine->earlier_writes, &past[i]);
+  }
+}
+
+static const char *find_memory(Launch *launch, u64 address, Region *region) {
+  for (Variable *variable = launch->kernel->variables; variable; variable = variable->next) {
+    if (address - variable->address >= variable->size) continue;
+    *region = (Region){.start = variable->address, .size = variable->size, .host = variable->bytes};
+    return NULL;
+  }
+  return launch->find_region(launch, address, region);
+}
+
 static Region *look_up_region(Warp *warp, int lane, const char *what, u64 address) {
   Outcome *outcome = warp->machine->outcome;
   for (int i = 0; i < outcome->num_regions; i++) {
@@ -11,7 +32,7 @@ static Region *look_up_region(Warp *warp, int lane, const char *what, u64 addres
     fault(warp, lane, BAD_ADDRESS, "a launch may touch only %d allocations", MAX_REGIONS);
   }
   Launch *launch = warp->machine->launch;
-  const char *why = launch->find_region(launch, address, &outcome->regions[outcome->num_regions]);
+  const char *why = find_memory(launch, address, &outcome->regions[outcome->num_regions]);
   if (why) fault(warp, lane, BAD_ADDRESS, "%s at %#lx %s", what, address, why);
   return &outcome->regions[outcome->num_regions++];
 }

@@ -96,6 +96,7 @@ static void fence_async_proxy(Warp *warp, const Instruction *instruction) {
 
 static void wait_for_grid(Warp *warp, const Instruction *instruction) {
   warp->before_grid_wait &= ~warp->active;
+  warp->machine->has_waited_for_grid = true;
 }
 
 // Only the launch just before is checked for overlap. That is enough if every kernel waits first.

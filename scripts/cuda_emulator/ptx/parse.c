@@ -13,7 +13,7 @@ typedef enum { REGISTER, ADDRESS, DYNAMIC_SHARED } SymbolKind;
 typedef struct {
   char name[TOKEN_BYTES];
   SymbolKind kind;
-  u32 value;  // A register's first plane, an address, or dynamic shared memory's alignment.
+  u64 value;  // A register's first plane, an address, or dynamic shared memory's alignment.
   u32 count;  // For `%r<5>`, which declares %r0 to %r4. Otherwise 0.
   bool is_wide;
   bool is_predicate;
@@ -32,6 +32,7 @@ typedef struct {
   char *message;
   jmp_buf on_error;
   Program *program;
+  Variable *variables;
   LIST(Symbol) symbols;  // The innermost scope is last.
   // These are of the kernel that is being parsed:
   Kernel *kernel;
@@ -301,6 +302,26 @@ static u32 parse_shared_array(Parser *parser, Symbol symbol) {
   return element_bytes * length;
 }
 
+// Parses what follows .global. The variable starts as zeros, far from any other memory.
+static void parse_variable(Parser *parser) {
+  static u64 next_address = 1ull << 60;
+  parse_alignment(parser);
+  u64 size = take_type_bytes(parser);
+  Symbol symbol = {.kind = ADDRESS, .value = next_address += 1ull << 36};
+  take_word(parser, symbol.name);
+  APPEND(parser->symbols, symbol);
+  if (accept(parser, "[")) {
+    u64 length = take_number(parser);
+    if (length > 1 << 28) refuse(parser, "the variable %s is too large", symbol.name);
+    size *= length;
+    expect(parser, "]");
+  }
+  expect(parser, ";");
+  Variable *variable = calloc(1, sizeof(Variable) + size);
+  *variable = (Variable){.next = parser->variables, .address = symbol.value, .size = size};
+  parser->variables = variable;
+}
+
 // Points a scope's branches at its labels, and forgets the labels. Other branches go outward.
 static void close_labels(Parser *parser, u32 first_label, u32 first_branch) {
   u32 num_open = first_branch;
@@ -334,6 +355,8 @@ static void parse_scope(Parser *parser) {
       u32 address = round_up(kernel->static_shared_bytes, parse_alignment(parser));
       u32 size = parse_shared_array(parser, (Symbol){.kind = ADDRESS, .value = address});
       kernel->static_shared_bytes = address + round_up(size, 16);
+    } else if (accept(parser, ".global")) {
+      parse_variable(parser);
     } else if (accept(parser, ".pragma")) {
       while (parser->token[0] && !accept(parser, ";")) advance(parser);
     } else if (parser->token[0] == '.') {
@@ -394,6 +417,7 @@ static void finish_kernel(Parser *parser) {
   if (parser->branches.length) {
     refuse(parser, "unknown label %s in kernel %s", parser->branches.items[0].name, kernel->name);
   }
+  kernel->variables = parser->variables;
   size_t code_bytes = parser->code.length * sizeof(Instruction);
   kernel->code = memcpy(malloc(code_bytes), parser->code.items, code_bytes);
   kernel->constants = aligned_alloc(sizeof(Plane), 2 * parser->constants.length * sizeof(Plane));
@@ -473,6 +497,8 @@ static bool parse_module(Parser *parser, Program *program) {
     accept(parser, ".visible");
     if (accept(parser, ".entry")) {
       parse_kernel(parser, program);
+    } else if (accept(parser, ".global")) {
+      parse_variable(parser);
     } else if (accept(parser, ".extern") && accept(parser, ".shared")) {
       parse_shared_array(parser, (Symbol){.kind = DYNAMIC_SHARED, .value = parse_alignment(parser)});
     } else {

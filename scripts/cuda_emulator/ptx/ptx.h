@@ -11,6 +11,15 @@ typedef uint32_t u32;
 typedef uint64_t u64;
 
 enum { MAX_PARAMS = 64, MAX_REGIONS = 64, MESSAGE_BYTES = 400 };
+enum { NUM_REMEMBERED_LAUNCHES = 64 };
+
+// A module's variable in global memory.
+typedef struct Variable {
+  struct Variable *next;
+  u64 address;
+  u64 size;
+  char bytes[];
+} Variable;
 
 typedef struct Kernel {
   struct Kernel *next;  // In its module.
@@ -23,6 +32,7 @@ typedef struct Kernel {
   u32 shared_granule;       // Races are tracked in pieces of this many bytes.
   bool has_grid_wait;       // It has griddepcontrol.wait.
   u32 num_planes;           // The size of one warp's registers.
+  Variable *variables;      // Of its module, up to the end of the kernel.
   struct Plane *constants;
   struct Instruction *code;
 } Kernel;
@@ -55,7 +65,7 @@ typedef struct Launch {
   u32 block[3];
   u32 dynamic_shared_bytes;
   u64 params[MAX_PARAMS];
-  bool follows_launch;  // The machine's last launch is of the same submission.
+  u64 overlapped;  // Bit n is set if the machine's launch n + 1 before this may still be running.
   // Fills in the region that holds an address and returns NULL, or returns why there is none.
   const char *(*find_region)(struct Launch *launch, u64 address, Region *region);
   void *card;  // For `find_region`.
