@@ -11,6 +11,7 @@ scanner, arguments, reply    a reply's text split into reasoning, content and to
 reply_reader, reply_grammar  those parts as deltas, and the grammar of a reply
 schema, patterns             JSON Schemas and their patterns, rewritten for llguidance
 lark, grammar                constraints as Lark rules, and as masks over the vocabulary
+grammar_tokens               the vocabulary as llguidance sees it
 blame                        naming the field that an error is about
 grammar_sandbox              a process in which untrusted grammars are tried first
 """

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import llguidance
 
@@ -15,6 +15,7 @@ from sharkrun.errors import SharkrunError
 from sharkrun.requests import Sampling
 from sharkrun.system.cancellation import checkpoint
 from sharkrun.text.grammar_sandbox import GrammarSandbox
+from sharkrun.text.grammar_tokens import GrammarTokens
 from sharkrun.text.lark import answer_rule
 from sharkrun.text.surrogates import replace_surrogates
 
@@ -34,10 +35,12 @@ _IRREVERSIBLE = re.compile(r"[\[,]\s*(stop|max_tokens)\s*=")
 class Vocabulary:
     """The tokens as llguidance sees them: as bytes."""
 
-    def __init__(self, definition: str, size: int, stop_tokens: Sequence[int]) -> None:
+    def __init__(
+        self, definition: str, size: int, stop_tokens: Sequence[int], text_tokens: Collection[int]
+    ) -> None:
         self._stop_tokens = stop_tokens
+        self._tokens = GrammarTokens(definition, size, stop_tokens, text_tokens)
         arguments = (definition, size, list(stop_tokens) or None)
-        self._tokens = llguidance.LLTokenizer(*arguments)
         self._sandboxes = [
             GrammarSandbox(arguments, seconds) for seconds in (_QUICK_SECONDS, MAX_COMPILE_SECONDS)
         ]
@@ -45,11 +48,11 @@ class Vocabulary:
         self._recent_lock = threading.Lock()
 
     def spell(self, token: int) -> bytes:
-        return self._tokens.decode_bytes([token])
+        return self._tokens.spell(token)
 
     def is_special(self, token: int) -> bool:
-        """Whether no text matches a token, so that a grammar has to name it by its id."""
-        return self._tokens.is_special_token(token)
+        """Whether a grammar can keep a token apart from its text, by naming its id."""
+        return self._tokens.is_special(token)
 
     def compile(self, sampling: Sampling) -> Constraint:
         """Compiles a request's constraint, or reuses a recent one. It does not hold the GIL."""
@@ -71,7 +74,8 @@ class Vocabulary:
                 if not sandbox.compiles_in_time(grammar, param):
                     continue
                 checkpoint()
-                matcher = llguidance.LLMatcher(self._tokens, grammar, log_level=0, limits=_LIMITS)
+                tokens = self._tokens.for_grammar(lark)
+                matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
                 constraint = Constraint(matcher, self._stop_tokens, not _IRREVERSIBLE.search(lark))
                 constraint.check(problem, param)
                 self._remember(lark, constraint)

@@ -258,8 +258,9 @@ class Tokenizer:
         if self._tokenizer is None:
             return "its bundle has no tokenizer"
         size = max(self._vocab_size, self._tokenizer.get_vocab_size())
+        text_tokens = self._tokenizer.get_added_tokens_decoder().keys() - self._special.keys()
         try:
-            return Vocabulary(self._tokenizer.to_str(), size, self.stop_tokens)
+            return Vocabulary(self._tokenizer.to_str(), size, self.stop_tokens, text_tokens)
         except ValueError as error:
             return " ".join(str(error).split())[:300]
 

@@ -1,7 +1,6 @@
 """A tiny model that knows of tools and reasoning, and what the tests of agents' protocols share."""
 
 import json
-import re
 import secrets
 
 import anthropic
@@ -38,9 +37,7 @@ def anthropic_client(server, key=KEY):
 
 def saying(*texts):
     """The fields that make the model write exactly this."""
-    parts = filter(None, re.split(f"({'|'.join(TAGS)})", "".join(texts)))
-    symbols = (part if part in TAGS else json.dumps(part) for part in parts)  # A tag is a token.
-    return {"guided_grammar": f"start: {' '.join(symbols)}"}
+    return {"guided_grammar": f"start: {json.dumps(''.join(texts))}"}
 
 
 def call_text(name, **arguments):
