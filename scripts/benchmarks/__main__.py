@@ -16,6 +16,7 @@ NAMES = (
     "speculation",
     "adapters",
     "server",
+    "agents",
     "overheads",
     "scheduling",
     "penalties",

@@ -94,6 +94,8 @@ def build_llama(tool: str = "llama-quantize") -> None:
         # GCC 12 takes AMX's configuration for a dead store, and llama.cpp then crashes.
         flags = (
             "-DLLAMA_BUILD_APP=OFF",
+            "-DLLAMA_BUILD_SERVER=ON",
+            "-DLLAMA_USE_PREBUILT_UI=OFF",  # It would be downloaded.
             "-DLLAMA_OPENSSL=OFF",
             "-DCMAKE_CXX_FLAGS=-fno-tree-dse -fno-dse",
         )
