@@ -30,7 +30,7 @@ def page_keys(request: Request, tokens: Sequence[int], page_size: int) -> list[b
 
 
 class SentPages:
-    """The pages that were last sent to a replica: a guess at what its cache holds."""
+    """The pages that a replica's requests used last: a guess at what its cache holds."""
 
     def __init__(self) -> None:
         self._keys: OrderedDict[bytes, None] = OrderedDict()
@@ -59,16 +59,22 @@ class OpenPages:
         self._requests[request_id] = keys
         self._ref_counts.update(keys)
 
-    def remove(self, request_id: Hashable) -> None:
-        for key in self._requests.pop(request_id, ()):
+    def remove(self, request_id: Hashable) -> Sequence[bytes]:
+        """Returns the request's pages, or none if it was not open."""
+        keys = self._requests.pop(request_id, ())
+        for key in keys:
             self._ref_counts[key] -= 1
             if not self._ref_counts[key]:
                 del self._ref_counts[key]
+        return keys
+
+    def match(self, keys: Sequence[bytes]) -> int:
+        """Counts the leading pages that an open request has too."""
+        return bisect.bisect(keys, False, key=lambda key: key not in self._ref_counts)
 
     def overflow(self, keys: Sequence[bytes], limit: int) -> int:
         """Counts the pages beyond `limit` that they would need, with one more request."""
-        num_shared = bisect.bisect(keys, False, key=lambda key: key not in self._ref_counts)
-        num_keyed = len(self._ref_counts) + len(keys) - num_shared
+        num_keyed = len(self._ref_counts) + len(keys) - self.match(keys)
         return max(num_keyed + _PAGES_BEYOND_KEYS * (len(self._requests) + 1) - limit, 0)
 
 
@@ -79,17 +85,25 @@ class ReplicaPages:
         self.sent = SentPages()
         self.open = OpenPages()
         self.last_chosen = 0
+        self._limit = _DEFAULT_PAGES
 
     def saving(self, keys: Sequence[bytes], limit: int) -> int:
         """The pages that a request would find cached, less those for which there is no room.
 
         A replica whose open requests overfill its pool evicts each conversation between its turns.
+        A request can push out no more pages than it has itself.
         """
-        return self.sent.match(keys) - self.open.overflow(keys, limit)
+        num_cached = max(self.sent.match(keys), self.open.match(keys))
+        return num_cached - min(self.open.overflow(keys, limit), len(keys) + _PAGES_BEYOND_KEYS)
 
     def add(self, request_id: Hashable, keys: Sequence[bytes], limit: int) -> None:
+        self._limit = limit
         self.sent.add(keys, limit)
         self.open.add(request_id, keys)
+
+    def complete(self, request_id: Hashable) -> None:
+        """A pool evicts in the order that requests end, so these pages are now its newest."""
+        self.sent.add(self.open.remove(request_id), self._limit)
 
 
 def choose(queues: Sequence[int], savings: Sequence[int]) -> int:
@@ -160,6 +174,8 @@ class PrefixRouter(RequestRouter):
         return [[chosen], replicas]  # The rest, in case it does not answer.
 
     def on_request_completed(self, replica_id: ReplicaID, internal_request_id: str) -> None:
+        if pages := self._pages.get(replica_id):
+            pages.complete(internal_request_id)
         self._close(internal_request_id)
 
     def _close(self, request_id: str) -> None:

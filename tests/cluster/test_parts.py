@@ -67,6 +67,24 @@ def test_a_full_replica_gives_up_a_short_prefix_but_not_a_conversation():
     assert full.open.overflow([], 0) == 2
 
 
+def test_a_long_request_is_not_forgotten_for_those_that_came_and_went_meanwhile():
+    pages = ReplicaPages()
+    long = [bytes([0, page]) for page in range(8)]
+    pages.add("long", long, 30)
+    for short in range(1, 9):
+        pages.add(short, [bytes([short, page]) for page in range(4)], 30)
+        pages.complete(short)
+    assert pages.saving(long, 30) == 8  # Its next turn may come before Ray reports its end.
+    pages.complete("long")
+    assert pages.saving(long, 30) == 8
+
+
+def test_a_request_is_charged_for_no_more_pages_than_it_has():
+    pages = ReplicaPages()
+    pages.add(0, [bytes([page]) for page in range(90)], 30)
+    assert pages.saving([b"a", b"b", b"c"], 30) == -(3 + 2)
+
+
 def test_a_request_without_a_seed_resumes_with_the_one_it_was_given():
     job, other = (RemoteJob(Request([1], Sampling(n=3)), []) for _ in range(2))
     seed = job.remote_request().request.sampling.seed
