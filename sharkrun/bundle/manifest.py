@@ -16,8 +16,8 @@ from sharkrun.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec
 from sharkrun.system.files import read_object
 
 FORMAT = "sharkrun-bundle"
-VERSION = 4
-_READABLE_VERSIONS = (1, 2, 3, VERSION)
+VERSION = 5
+_READABLE_VERSIONS = (1, 2, 3, 4, VERSION)
 # What a manifest of an older version is read as having.
 _ADDED_IN_VERSION_2 = {"adaptable": {}, "adapter_kind": "f16", "notes": [], "shares": []}
 _ADDED_IN_VERSION_3: dict[str, Any] = {
@@ -146,6 +146,7 @@ class Manifest:
     layer_formats: dict[str, str]  # Those that linear layers have in place of `weights`.
     scratch_bytes: int = 0  # The most that a kernel takes in one workgroup. 0 before version 4.
     max_step_tokens: int = MAX_TOKENS  # Lower where a GPU's grid has several rows for each token.
+    response_template: dict[str, Any] | None = None  # The checkpoint's, from version 5.
 
     @property
     def num_devices(self) -> int:

@@ -59,8 +59,14 @@ def _reply_format(bundle: Bundle) -> dict[str, str]:
     if TEMPLATE not in manifest.files:
         return {}
     try:
-        texts = bundle.read_text(TOKENIZER), bundle.read_text(TEMPLATE)
-        return Tokenizer(*texts, manifest.special_tokens, manifest.vocab_size).findings.describe()
+        tokenizer = Tokenizer(
+            bundle.read_text(TOKENIZER),
+            bundle.read_text(TEMPLATE),
+            manifest.special_tokens,
+            manifest.vocab_size,
+            response_template=manifest.response_template,
+        )
+        return tokenizer.findings.describe()
     except SharkrunError as error:
         return {"tool calls": f"unknown: {error}"}
 

@@ -33,6 +33,7 @@ class Preprocessor:
             self.manifest.vocab_size,
             self.manifest.stop_tokens,
             tool_format,
+            self.manifest.response_template,
         )
         host.release_freed_memory()  # Parsing a tokenizer takes over ten times its file's size.
 

@@ -58,6 +58,7 @@ class ModelSource:
     table_digest: Callable[[str], str | None] = field(default=lambda tensor: None)
     layer_formats: dict[str, str] = field(default_factory=dict)  # As in `ExportSettings`.
     calibration: list[list[int]] = field(default_factory=list)  # Tokens that guide the rounding.
+    response_template: dict[str, Any] | None = None
 
 
 def assemble(
@@ -190,6 +191,7 @@ def make_manifest(
         max_context=settings.max_context,
         stop_tokens=source.stop_tokens,
         special_tokens=source.special_tokens,
+        response_template=source.response_template,
         sampling=source.sampling,
         weights=settings.weights,
         kv=settings.kv,

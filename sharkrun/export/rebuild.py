@@ -78,6 +78,7 @@ def from_bundle(vmfb: str, options: ExportOptions) -> ModelSource:
         texts={suffix: bundle.read_text(suffix) for suffix in (TOKENIZER, TEMPLATE)},
         stop_tokens=old.stop_tokens,
         special_tokens=old.special_tokens,
+        response_template=old.response_template,
         sampling=old.sampling,
         notes=old.notes,
         layer_formats=old.layer_formats,

@@ -29,6 +29,7 @@ from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.table_digest import table_digest
 from sharkrun.export.weights.formats import WeightFormat, chosen_format, common_format, format_for
 from sharkrun.export.weights.registry import NATIVE
+from sharkrun.text import response_template
 from sharkrun.text.tokenizer import Tokenizer
 
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".masked_bias")  # Older transformers saved these.
@@ -49,6 +50,8 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     special_tokens = checkpoint.special_tokens()
     tokenizer = checkpoint.tokenizer()
     template = checkpoint.chat_template()
+    declared = checkpoint.response_template()
+    config.notes.extend(response_template.read(declared).problems)
     stop_tokens = checkpoint.stop_tokens()
     if tokenizer:
         stop_tokens = _with_text_endings(
@@ -99,6 +102,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
         texts={TOKENIZER: tokenizer, TEMPLATE: template},
         stop_tokens=sorted(stop_tokens),
         special_tokens=special_tokens,
+        response_template=declared if response_template.is_storable(declared) else None,
         sampling=_within_vocabulary(checkpoint.sampling(), model.head.vocab_size),
         notes=config.notes + checkpoint.format_notes(stored_as, cut) + checkpoint.notes(),
         layer_formats=layer_formats,

@@ -7,6 +7,8 @@ messages, roles              OpenAI's messages as plain ones, in the roles that 
 chat, conversation           chat templates, and a whole chat as a prompt
 tools, history               tools and earlier calls, in a form that the template accepts
 markup, formats, inference   how a model writes a reply, and finding that out from its template
+response_template            the format that a checkpoint declares instead
+regex_markup                 the patterns of that declaration, as markup
 scanner, arguments, reply    a reply's text split into reasoning, content and tool calls
 reply_reader, reply_grammar  those parts as deltas, and the grammar of a reply
 schema, patterns             JSON Schemas and their patterns, rewritten for llguidance

@@ -38,11 +38,13 @@ class ChatTemplate:
         special_tokens: Mapping[str, str],
         has_token: Callable[[str], bool] = lambda _: False,
         tool_format: str | None = None,
+        response_template: Mapping[str, Any] | None = None,
     ) -> None:
-        """`tool_format` names the format of calls, in place of what the template shows."""
+        """The last two give the format of replies, in place of what the template shows."""
         self._source = source
         self._has_token = has_token
-        self._tool_format = tool_format
+        self._tool_format = tool_format or ""
+        self._response_template = response_template
         self._sandbox = _TimedSandbox()
         self._sandbox.filters["tojson"] = _to_json
         helpers = {"raise_exception": _refuse, "strftime_now": _strftime_now, **special_tokens}
@@ -62,9 +64,12 @@ class ChatTemplate:
     @cached_property
     def findings(self) -> "Findings":
         """How the model writes replies. A plain prompt never needs to know."""
+        from sharkrun.text import response_template
         from sharkrun.text.inference import infer
 
-        return infer(self.render_as_given, self._source, self._has_token, self._tool_format or "")
+        declared = response_template.read(self._response_template)
+        render = self.render_as_given
+        return infer(render, self._source, self._has_token, self._tool_format, declared)
 
     def render_as_given(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         return "".join(self._generate(messages, variables))

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sharkrun.text.markup import ID, INDEX, KEY, NAME, TAG, labelled
+from sharkrun.text.markup import ID, INDEX, KEY, NAME, SPACE, TAG, labelled
 
 THINK, END_THINK = "<think>", "</think>"
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # Templates name this variable differently.
@@ -107,7 +107,7 @@ def dumps(value: object) -> str:
 
 
 def _fill(markup: str, name: str, index: int) -> str:
-    slots = {NAME: name, KEY: name, ID: f"call{index:05}", INDEX: str(index)}
+    slots = {NAME: name, KEY: name, ID: f"call{index:05}", INDEX: str(index), SPACE: ""}
     return markup.translate(str.maketrans(slots))
 
 

@@ -30,6 +30,7 @@ from sharkrun.text.markup import (
 )
 from sharkrun.text.messages import Message
 from sharkrun.text.reply import ReplyParser
+from sharkrun.text.response_template import Declared
 
 Render = Callable[[list[Message], dict[str, Any]], str]
 _MAX_SECONDS = 5  # Of CPU time, after which no more probes are rendered.
@@ -46,6 +47,7 @@ _PROPERTIES = {
     _B: {"type": "array", "description": "B"},
 }
 _SCHEMA = {"type": "object", "properties": _PROPERTIES, "required": [_A]}
+_DECLARED = "from the response_template"
 _THINKING = dict.fromkeys(formats.THINKING_SWITCHES, True)
 # For templates that list tools but never write a call: a tag that gives the format away.
 _TELLTALES = {
@@ -66,6 +68,7 @@ class Findings:
     knows_reasoning: bool
     lists_tools: bool
     history: HistoryRules
+    declares_reasoning: bool = False  # Whether its tags are from the response_template.
 
     @property
     def calls(self) -> CallFormat:
@@ -77,6 +80,8 @@ class Findings:
         if self.origin:
             calls = f"{self.calls.describe()} ({self.origin})"
         reasoning = labelled(" ... ".join(self.reply.reasoning))
+        if self.declares_reasoning:
+            reasoning += f" ({_DECLARED})"
         return {
             "tool calls": calls,
             "reasoning": reasoning if self.knows_reasoning else "not found",
@@ -87,8 +92,10 @@ class _NotFoundError(Exception):
     """The template refuses a probe, or does not show what was looked for."""
 
 
-def infer(render: Render, source: str, has_token: Callable[[str], bool], name: str) -> Findings:
-    """Probes a template. A `name` from `formats.NAMED` takes the place of the calls' format."""
+def infer(
+    render: Render, source: str, has_token: Callable[[str], bool], name: str, declared: Declared
+) -> Findings:
+    """Probes a template. What is `declared` overrules it, and a `name` of `formats.NAMED` both."""
     prober = _Prober(render)
     writes_calls = prober.find_history_rules()
     reply = ReplyFormat()
@@ -110,6 +117,11 @@ def infer(render: Render, source: str, has_token: Callable[[str], bool], name: s
             if not origin and (tag in source or (known == "lfm2" and has_token(tag))):
                 reply = replace(reply, calls=formats.NAMED[known])
                 origin = f"assumed from the model's {tag}"
+    inferred, reply = reply, declared.over(reply)
+    knows_reasoning = knows_reasoning or bool(declared.reasoning)
+    if declared.calls:
+        is_shown = writes_calls and reply.calls == inferred.calls
+        origin = f"{_DECLARED}, laid out as in the chat template" if is_shown else _DECLARED
     if name:
         reply, origin = replace(reply, calls=formats.NAMED[name]), "from --tool-format"
     history = prober.history
@@ -117,7 +129,8 @@ def infer(render: Render, source: str, has_token: Callable[[str], bool], name: s
         reply = replace(reply, calls=formats.HERMES)
     elif not writes_calls and not prober.reads_calls():
         history = replace(history, as_content=reply.calls)
-    return Findings(reply, origin, knows_reasoning, lists_tools and bool(origin), history)
+    lists_tools = lists_tools and bool(origin)
+    return Findings(reply, origin, knows_reasoning, lists_tools, history, bool(declared.reasoning))
 
 
 def _calling(*arguments: dict[str, Any], **more: str) -> Message:

@@ -9,12 +9,13 @@ from functools import lru_cache
 from typing import NamedTuple
 
 NAME, KEY, ID, INDEX = SLOTS = ("\ue000", "\ue001", "\ue002", "\ue003")
+SPACE = "\u2009"  # Stands where a format allows any whitespace. It counts as whitespace itself.
 TAG = re.compile(r"<[^<>\s=\ue000-\ue003]+>|\[/?[A-Z][A-Z_ ]+\]")
 _ATOM = re.compile(rf"{TAG.pattern}|\w+|.", re.DOTALL)
 _SPACE = r"\s{0,64}"
 _WORD = r"[\w.:/-]{1,128}"
 _SLOT_REGEX = {NAME: _WORD, ID: _WORD, INDEX: r"\d{1,4}", KEY: r"""[^\s<>"'=,(){}\[\]]{1,128}?"""}
-_SLOT_LABELS = {NAME: "NAME", KEY: "KEY", ID: "ID", INDEX: "INDEX"}
+_SLOT_LABELS = {NAME: "NAME", KEY: "KEY", ID: "ID", INDEX: "INDEX", SPACE: ""}
 
 
 class Pattern(NamedTuple):

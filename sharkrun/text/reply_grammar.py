@@ -13,7 +13,7 @@ from sharkrun.requests import MAX_GRAMMAR_LENGTH
 from sharkrun.text.arguments import options_of
 from sharkrun.text.formats import PYTHON_QUOTES, CallFormat, Parameters, ReplyFormat, dumps
 from sharkrun.text.lark import json_rule, literal, regex_rule
-from sharkrun.text.markup import ID, INDEX, KEY, NAME, SLOTS, TAG, atoms
+from sharkrun.text.markup import ID, INDEX, KEY, NAME, SLOTS, SPACE, TAG, atoms
 from sharkrun.text.patterns import widen
 from sharkrun.text.schema import as_strict
 from sharkrun.text.tools import Tool
@@ -22,7 +22,7 @@ MAX_CALLS = 16  # In a reply that is held to calls.
 _MAX_RULES = 20_000
 _ANY = "/(?s:.*)/"
 _SPACE = r"/[ \n]{1,2}/?"
-_SLOT_RULES = {ID: "/[A-Za-z0-9_.:-]{1,40}/", INDEX: "/[0-9]{1,2}/"}
+_SLOT_RULES = {ID: "/[A-Za-z0-9_.:-]{1,40}/", INDEX: "/[0-9]{1,2}/", SPACE: r"/[ \n]{1,8}/?"}
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 _TYPES = ("string", "number", "boolean", "null", "array", "object")
 # Keywords that only llguidance's own JSON can enforce.

@@ -44,10 +44,12 @@ class Tokenizer:
         vocab_size: int,
         stop_tokens: Sequence[int] = (),
         tool_format: str | None = None,
+        response_template: Mapping[str, Any] | None = None,
     ) -> None:
         """`definition` is a tokenizer.json. With none, prompts are token ids and text is empty."""
         self.template = template
         self._tool_format = tool_format
+        self._response_template = response_template
         self._special_tokens = special_tokens
         self._vocab_size = vocab_size
         self.stop_tokens = [token for token in stop_tokens if 0 <= token < vocab_size]
@@ -273,6 +275,7 @@ class Tokenizer:
             self._special_tokens,
             lambda text: self.find(text) is not None,
             self._tool_format,
+            self._response_template,
         )
 
     def token_id(self, item: Any) -> int:

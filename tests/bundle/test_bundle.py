@@ -84,7 +84,7 @@ def test_a_vmfb_from_another_tool_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 5}, "upgrade sharkrun"),
+        ({"version": 6}, "upgrade sharkrun"),
         ({"format": "other"}, "not a sharkrun manifest"),
         ({"page_size": "16"}, "damaged: page_size"),
         ({"page_size": 32}, "changed since the export"),
@@ -112,6 +112,14 @@ def test_a_vmfb_that_iree_cannot_load_is_rebuilt_by_the_command_named(vmfb):
     export(ExportOptions(str(vmfb)), vmfb)
     assert answer(vmfb) == answer(tiny_bundle())
     assert vars(Bundle(vmfb).manifest.files[".irpa"]) == files[".irpa"]
+
+
+def test_a_bundle_of_format_version_4_runs(vmfb):
+    path = sibling(vmfb, ".manifest.json")
+    data = json.loads(path.read_text()) | {"version": 4}
+    del data["response_template"]
+    path.write_text(json.dumps(data | {"checksum": manifest._checksum(data)}))
+    assert answer(vmfb) == answer(tiny_bundle())
 
 
 def test_a_bundle_of_format_version_1_runs_and_can_be_rebuilt(vmfb):

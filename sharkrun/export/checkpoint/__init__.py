@@ -52,6 +52,9 @@ class Checkpoint(Protocol):
 
     def chat_template(self) -> str | None: ...
 
+    def response_template(self) -> Any:
+        """The format of replies that the checkpoint declares, unchecked, or None."""
+
     def special_tokens(self) -> dict[str, str]: ...
 
     def stop_tokens(self) -> set[int]: ...

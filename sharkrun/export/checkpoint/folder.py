@@ -148,6 +148,9 @@ class Folder:
                 return one_template(given if isinstance(given, dict) else {"default": given})
         return None
 
+    def response_template(self) -> Any:
+        return self._files.settings("tokenizer_config.json").get("response_template")
+
     def special_tokens(self) -> dict[str, str]:
         named = named_tokens(token_settings(self._files))
         return {name: token.content for name, token in named.items()}

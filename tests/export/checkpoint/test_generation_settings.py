@@ -14,9 +14,17 @@ import transformers
 from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.bundle.files import Bundle, record, sibling
 from sharkrun.export.options import ExportOptions
+from sharkrun.export.rebuild import from_bundle
 from sharkrun.export.source import from_checkpoint
 from tests.export.checkpoint.gguf_files import write_gguf
-from tests.support import copy_bundle, edit_json, edit_manifest, tiny_bundle, tiny_checkpoint
+from tests.support import (
+    copy_bundle,
+    edit_json,
+    edit_manifest,
+    sharkrun,
+    tiny_bundle,
+    tiny_checkpoint,
+)
 
 PROMPT = [42, 43, 44]
 CHATML = (
@@ -41,7 +49,7 @@ def engine_for(folder):
     for suffix, text in source.texts.items():
         sibling(vmfb, suffix).write_text(text)
         files[suffix] = record(sibling(vmfb, suffix))
-    names = ("stop_tokens", "special_tokens", "sampling")
+    names = ("stop_tokens", "special_tokens", "sampling", "response_template")
     edit_manifest(vmfb, files=files, **{name: getattr(source, name) for name in names})
     return Engine.load(vmfb)
 
@@ -183,6 +191,26 @@ def test_an_answer_ends_at_an_added_eos_and_at_the_end_of_its_turn(folder):
     with engine_for(folder) as engine:
         assert engine.tokenize("a")[0] == 256
         assert [ends_at(engine, token) for token in (256, 257, 258)] == [False, True, True]
+
+
+def test_a_response_template_gives_the_format_of_replies(folder):
+    calls = {"open": "<do>", "close": "</do>", "content": "json"}
+    calls["transform"] = {"type": "function", "function": "{content}"}
+    fields = {"tool_calls": calls, "citations": {"open": "<cite>"}}
+    declared = {"start_anchor": "]", "fields": fields}
+    edit_json(folder / "tokenizer_config.json", response_template=declared)
+    assert transformers.PreTrainedTokenizerFast.from_pretrained(folder).response_template
+    (note,) = read(folder).notes
+    assert "response_template's 'citations' is not used" in note
+    call = json.dumps('<do>{"name": "f", "arguments": {}}</do>')
+    with engine_for(folder) as engine:
+        messages = [{"role": "user", "content": "?"}]
+        tools = [{"type": "function", "function": {"name": "f"}}]
+        reply = engine.chat(messages, Sampling(grammar=f"start: {call}"), tools=tools)
+    assert (reply.text, [each.name for each in reply.tool_calls]) == ("", ["f"])
+    vmfb = folder.parent / "copy.vmfb"
+    assert from_bundle(str(vmfb), ExportOptions()).response_template == declared
+    assert "</do> (from the response_template)" in sharkrun("inspect", vmfb).stdout
 
 
 @pytest.mark.parametrize(

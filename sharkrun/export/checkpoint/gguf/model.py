@@ -114,6 +114,9 @@ class Gguf:
         tool_use = self._values.get("tokenizer.chat_template.tool_use")
         return one_template({"default": default, "tool_use": tool_use})
 
+    def response_template(self) -> None:
+        return None  # The format has no key for one.
+
     def special_tokens(self) -> dict[str, str]:
         return self._text.special_tokens()
 
