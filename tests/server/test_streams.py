@@ -1,5 +1,9 @@
 """What the streams of all protocols share: keep-alives, and how a failure ends them."""
 
+import asyncio
+from types import SimpleNamespace
+
+from sharkrun.server import sse
 from tests.server.agents import agent_server
 from tests.server.running import CHAT, MESSAGES, RESPONSES, TEXT, events, frozen, named_events
 
@@ -41,3 +45,20 @@ def test_silent_streams_are_kept_alive_and_failed_ones_are_logged_as_such():
     for path in BODIES:
         assert server.log.count(f"POST {path}: 200 ") == 1
         assert server.log.count(f"POST {path}: 503 mid-stream ") == 1
+
+
+def test_tokens_that_send_nothing_as_in_a_buffered_call_do_not_put_off_a_keep_alive(monkeypatch):
+    clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
+    monkeypatch.setattr(sse, "time", clock)
+    sent = {}
+
+    async def record(message):
+        sent[clock.seconds] = message["body"].decode()
+
+    async def a_token_a_second():
+        sender = sse.EventSender(record)
+        for clock.seconds in range(1, 14):
+            await sender.send(["text"] if clock.seconds == 2 else [])
+
+    asyncio.run(a_token_a_second())
+    assert sent == {2: "text", 7: COMMENT, 12: COMMENT}

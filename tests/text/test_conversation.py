@@ -80,6 +80,14 @@ def test_any_conversation_is_shown_whole_and_in_order(template):
     check()
 
 
+@pytest.mark.parametrize("template", [ALTERNATES, SYSTEM_THEN_ALTERNATES, FIRST_SYSTEM_ONLY])
+@pytest.mark.parametrize("later", ["SU", "DU", "US"])
+def test_a_later_system_message_leaves_the_earlier_prompt_to_the_cache(template, later):
+    earlier = rendered(template, conversation("SDU"))
+    text = rendered(template, conversation(f"SDUA{later}"))
+    assert text.startswith(f"{earlier}m3]") and text.index("m4") < text.index("m5")
+
+
 @pytest.mark.parametrize(
     ("message", "want"),
     [

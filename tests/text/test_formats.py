@@ -304,8 +304,17 @@ def test_what_a_template_leaves_out_is_written_in_the_models_format():
 
 
 def test_a_model_with_tools_is_told_of_the_answers_schema():
-    prompt = ChatPrompt(tokenizer_of(TEMPLATES["json"]), QUESTION, tools=TOOLS)
-    assert '{"const": 417}' in prompt.render(10_000, Sampling(json_schema={"const": 417}))
+    sampling = Sampling(json_schema={"const": 417})
+    chat = Chat(TEMPLATES["json"], sampling=sampling)
+    text = chat.prompt.render(10_000, sampling)
+    assert '{"const": 417}' in text and '"name": "fg"' in text
+    assert chat.allows("417") and chat.allows(chat.write(("f", GOOD))) and not chat.allows("418")
+
+
+@EVERY_TEMPLATE
+def test_a_template_that_lists_tools_gets_no_prompt_of_ours(name):
+    text = ChatPrompt(tokenizer_of(TEMPLATES[name]), QUESTION, tools=TOOLS).render(10_000)
+    assert text.startswith(json.dumps(TOOLS)) and text.count('"name": "fg"') == 1
 
 
 @pytest.mark.parametrize("is_strict", [False, True])
