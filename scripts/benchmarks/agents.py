@@ -26,7 +26,7 @@ from scripts.benchmarks.serving import serving
 from sharkrun.bundle.files import TOKENIZER, Bundle
 from sharkrun.text.tokenizer import Tokenizer
 
-LLAMA_FLAGS = "--no-kv-unified --flash-attn on"  # See docs/performance.md for the trial.
+LLAMA_FLAGS = "--no-kv-unified --flash-attn on"
 
 
 class Sharkrun:
