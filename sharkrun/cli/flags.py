@@ -21,7 +21,7 @@ Flags = dict[str, tuple[Any, str, str]]  # By keyword: the flag's type, metavar 
 
 MODEL_USAGE = "(--vmfb FILE | --model MODEL) [options]"
 
-_EXPORT: Flags = {
+EXPORT: Flags = {
     "target": (str, "T", "auto (default), cpu[:NAME], cuda[:ARCH], hip[:ARCH], vulkan or metal"),
     "weights": (str, "|".join(WEIGHTS), "default: native, the checkpoint's own precision"),
     "calibration": (str, "FILE", "a text that guides q4's rounding (default: a built-in one)"),
@@ -37,7 +37,7 @@ _EXPORT: Flags = {
     "revision": (str, "REF", "a branch, tag or commit on the hub (default: main)"),
     "recipe": (Path, "FILE", "a TOML file of these settings, which flags override"),
 }
-_ENGINE: Flags = {
+ENGINE: Flags = {
     "device": (
         str,
         "URI",
@@ -135,7 +135,7 @@ class Parser(argparse.ArgumentParser):
         return group
 
     def add_export_flags(self) -> None:
-        self.add_group("export", _EXPORT)
+        self.add_group("export", EXPORT)
 
     def add_bundle_flags(self) -> None:
         which = self.add_argument_group("model").add_mutually_exclusive_group()
@@ -144,11 +144,14 @@ class Parser(argparse.ArgumentParser):
         )
         text = "a Hugging Face id, a folder or a .gguf file, exported on first use"
         which.add_argument("--model", help=text)
-        self.add_group("export, with --model", _EXPORT)
+        self.add_group("export, with --model", EXPORT)
 
     def add_engine_flags(self) -> None:
         self.add_bundle_flags()
-        add = self.add_group("engine", _ENGINE).add_argument
+        self.add_engine_settings()
+
+    def add_engine_settings(self) -> None:
+        add = self.add_group("engine", ENGINE).add_argument
         add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share no pages")
         text = "plan each step while the last one runs (default: on a GPU, or for one sequence)"
         add("--overlap", action=_OnOrOff, help=text)
@@ -207,7 +210,7 @@ def export_options(arguments: argparse.Namespace) -> ExportOptions:
 def bundle_path(arguments: argparse.Namespace) -> Path:
     """Returns the bundle of --vmfb, or that of --model, which is exported if it is not cached."""
     if arguments.vmfb is not None:
-        if unused := given(arguments, _EXPORT):
+        if unused := given(arguments, EXPORT):
             raise SharkrunError(f"{flag(min(unused))} is fixed at export: use it with --model")
         return Path(arguments.vmfb)
     options = export_options(arguments)
@@ -216,11 +219,15 @@ def bundle_path(arguments: argparse.Namespace) -> Path:
     return cached_bundle(options)
 
 
-def engine_options(arguments: argparse.Namespace) -> EngineOptions:
-    settings = given(arguments, (each.name for each in fields(EngineOptions)))
-    pairs = settings.pop("lora", [])
+def adapter_folders(pairs: list[tuple[str, str]]) -> dict[str, str]:
     lora = dict(pairs)
     require(len(lora) == len(pairs), "the names of --lora", [*lora], "given once each")
+    return lora
+
+
+def engine_options(arguments: argparse.Namespace) -> EngineOptions:
+    settings = given(arguments, (each.name for each in fields(EngineOptions)))
+    lora = adapter_folders(settings.pop("lora", []))
     if (adapter := getattr(arguments, "adapter", None)) is not None:
         require(adapter in lora, "--adapter", adapter, "a name given to --lora")
     return EngineOptions(**settings, lora=lora)

@@ -1,95 +1,98 @@
-"""`sharkrun serve` runs the HTTP server, over one engine or over replicas on Ray."""
+"""`sharkrun serve` runs the HTTP server: over one engine, several models, or replicas on Ray."""
 
 import logging
-import os
 import resource
 import socket
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import fields, replace
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from typing import TYPE_CHECKING
 
-from sharkrun.bundle.files import Bundle
-from sharkrun.cli import flags
+from sharkrun.cli.serve_settings import read_settings
 from sharkrun.cli.terminal import say
-from sharkrun.runtime.options import EngineOptions
 from sharkrun.server import app, connections, listener
-from sharkrun.server.backend import Backend, Local
-from sharkrun.server.options import KEY_VARIABLE, ServerOptions
+from sharkrun.server.backend import Local
+from sharkrun.server.models.budget import ModelSpec, show, size_models
+from sharkrun.server.models.catalog import Catalog, OneModel
+from sharkrun.server.models.pool import ModelPool
+from sharkrun.server.options import ServerOptions
 
-_SERVER: flags.Flags = {
-    "host": (str, "ADDRESS", "default: 127.0.0.1, which only this machine can reach"),
-    "port": (int, "N", "default: 8000; 0 takes any that is free"),
-    "api_key": (str, "KEY", f"require this bearer token (default: ${KEY_VARIABLE})"),
-    "served_model_name": (str, "NAME", "the model's name in answers (default: its source)"),
-    "max_queue": (int, "N", "open sequences, past which the answer is 429 (default: 2048)"),
-    "step_timeout": (float, "S", "restart a worker that is stuck for this long (default: 60)"),
-    "send_timeout": (float, "S", "drop a client that reads nothing for this long (default: 60)"),
-    "drain_timeout": (float, "S", "how long open requests get when stopping (default: 60)"),
-}
-_CLUSTER: flags.Flags = {
-    "replicas": (str, "N|MIN-MAX", "run this many engines on Ray; a range scales with the queue"),
-    "replica_queue": (int, "N", "open requests a replica that scaling aims at (default: 32)"),
-    "ray_address": (str, "HOST:PORT|auto", "join this Ray (default: start one on this machine)"),
-}
-_EXAMPLES = """\
-sharkrun serve --model HuggingFaceTB/SmolLM2-135M-Instruct
-SHARKRUN_API_KEY=secret sharkrun serve --vmfb model.vmfb --host 0.0.0.0 --port 8080
-sharkrun serve --vmfb model.vmfb --replicas 2
-"""
+if TYPE_CHECKING:
+    from sharkrun.cluster.options import ClusterOptions
+
+_IDLE_SECONDS = 900
+_log = logging.getLogger("sharkrun")
 
 
 def run(arguments: Sequence[str]) -> int:
-    about = "Serves a model through OpenAI's HTTP API."
-    parser = flags.Parser("sharkrun serve", flags.MODEL_USAGE, about, _EXAMPLES)
-    add = parser.add_group("server", _SERVER).add_argument
-    text = "let web pages from here use the server; may be repeated"
-    add("--allow-origin", action="append", metavar="URL", help=text)
-    parser.add_group("replicas, with sharkrun[ray]", _CLUSTER)
-    parser.add_engine_flags()
-    parser.set_defaults(api_key=os.environ.get(KEY_VARIABLE))
-    parsed = parser.parse_args(arguments)
-    options = ServerOptions(**flags.given(parsed, (each.name for each in fields(ServerOptions))))
-    settings = replace(flags.engine_options(parsed), isolate=True)
+    settings = read_settings(arguments)
+    options = settings.server
     cluster = None
-    if asked := flags.given(parsed, _CLUSTER):
-        from sharkrun.cluster import session  # Only here: Ray is optional, and slow to import.
-        from sharkrun.cluster.options import ClusterOptions
+    if settings.cluster:
+        from sharkrun.cluster.options import ClusterOptions  # Ray is optional, and slow to import.
 
-        cluster = ClusterOptions(**asked)
-    _prepare_process()
+        cluster = ClusterOptions(**settings.cluster)
+    _prepare_process(options.log_level)
     if not options.is_loopback and options.api_key is None:
         say("Anyone who can reach this address can use the model: consider --api-key")
 
     with listener.listen(options) as listening:
-        bundle = Bundle(flags.bundle_path(parsed))
-        model = options.served_model_name or bundle.manifest.source
-        opening: AbstractContextManager[Backend]
+        specs = [model.open() for model in settings.models]
+        for spec in specs:
+            _log.debug("%s is %s, with %s", spec.name, spec.bundle.path, spec.options)
+        opening: AbstractContextManager[Catalog]
         if cluster:
-            # A restart then takes over any replicas that a killed server has left behind.
-            name = f"sharkrun-{socket.gethostname()}-{listening.getsockname()[1]}"
-            opening = session.open_cluster(name, bundle, settings, cluster, model)
+            opening = _replicas(specs[0], cluster, listening.getsockname()[1])
+        elif settings.loads_on_demand:
+            opening = closing(_pool(specs, options))
         else:
-            opening = _local(bundle, settings, model)
-        with opening as backend:
-            limits = connections.fit_limits(options.max_queue)
-            routes = app.build(backend, model, options, limits.max_requests)
-            listener.serve(routes, backend, listening, options, limits.max_connections)
+            opening = _one_engine(specs[0])
+        with opening as catalog:
+            limits = connections.fit_limits(options.max_queue * len(specs))
+            routes = app.build_for_catalog(catalog, options, limits.max_requests)
+            listener.serve(routes, catalog, listening, options, limits.max_connections)
     return 0
 
 
 @contextmanager
-def _local(bundle: Bundle, settings: EngineOptions, model: str) -> Iterator[Backend]:
-    backend = Local(bundle, settings, model)
+def _one_engine(spec: ModelSpec) -> Iterator[Catalog]:
+    backend = Local(spec.bundle, spec.options, spec.name)
     with backend.engine:
-        yield backend
+        yield OneModel(backend, spec.name)
         if backend.failure:
             raise backend.failure
 
 
-def _prepare_process() -> None:
+@contextmanager
+def _replicas(spec: ModelSpec, cluster: "ClusterOptions", port: int) -> Iterator[Catalog]:
+    from sharkrun.cluster import session
+
+    # A restart then takes over any replicas that a killed server has left behind.
+    name = f"sharkrun-{socket.gethostname()}-{port}"
+    with session.open_cluster(name, spec.bundle, spec.options, cluster, spec.name) as backend:
+        yield OneModel(backend, spec.name)
+
+
+def _pool(specs: Sequence[ModelSpec], options: ServerOptions) -> ModelPool:
+    models, budget = size_models(specs, options.memory_gb)
+    idle_timeout = _IDLE_SECONDS if options.idle_timeout is None else options.idle_timeout
+    pool = ModelPool(models, budget, idle_timeout)
+    _log.info("The models share %s, and load on first use", show(budget))
+    for spec, size, capacity in models:
+        _log.info(
+            "%s takes %s, with a context of %s tokens", spec.name, show(size), f"{capacity:,}"
+        )
+    return pool
+
+
+def _prepare_process(log_level: str) -> None:
     """Sets up logging, and raises the limit on open files."""
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("sharkrun").setLevel(logging.INFO)
+    level = logging.getLevelNamesMapping()[log_level.upper()]
+    logging.basicConfig(
+        format="%(asctime)s %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+        level=max(level, logging.WARNING),  # For libraries, whose details may quote a request.
+    )
+    _log.setLevel(level)
     # The usual limit of 1,024 open files would be reached before the queue is full.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):

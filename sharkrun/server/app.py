@@ -1,7 +1,7 @@
 """Builds the ASGI app: every route, behind the guard."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 from fastapi import FastAPI, Request, Response
@@ -20,8 +20,10 @@ from sharkrun.server.errors import ApiError
 from sharkrun.server.guard import Guard
 from sharkrun.server.handler import Route
 from sharkrun.server.http_metrics import HttpMetrics
+from sharkrun.server.models.catalog import Catalog, OneModel, check_names
 from sharkrun.server.options import ServerOptions
 from sharkrun.server.page_routes import add_page_routes
+from sharkrun.server.request_log import RequestRecord
 from sharkrun.server.state import ServerState
 
 POST_ROUTES: dict[str, Route] = {
@@ -30,26 +32,33 @@ POST_ROUTES: dict[str, Route] = {
 }
 
 
-def build(
-    backend: Backend, model: str, options: ServerOptions, max_requests: float = math.inf
+def build(backend: Backend, model: str, options: ServerOptions) -> ASGIApp:
+    """Builds the app for one model, which is loaded already."""
+    return build_for_catalog(OneModel(backend, model), options)
+
+
+def build_for_catalog(
+    catalog: Catalog, options: ServerOptions, max_requests: float = math.inf
 ) -> ASGIApp:
     """`max_requests` limits the open POSTs, so that they leave some connections for the rest."""
-    backend.preprocessor.tokenizer.spell(0)  # Builds the vocabulary now, or it would stall streams.
+    check_names(catalog.listings())
+    names = [each.name for each in catalog.listings()]
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    state = ServerState(backend, model, AdmissionControl(options.max_queue, max_requests))
+    state = ServerState(catalog, AdmissionControl(names, options.max_queue, max_requests))
     store = responses.ResponseStore()
     post_routes = POST_ROUTES | responses.post_routes(store)
     for path, route in post_routes.items():
-        _add_route(app, "POST", path, partial(PostResponse, state, route))
+        _add_route(app, "POST", path, partial(PostResponse, state, path, route))
     page_paths = add_page_routes(app)
-    openai.add_model_routes(app, backend, model)
+    openai.add_model_routes(app, state)
     responses.add_store_routes(app, store)
-    registry = CollectorRegistry()  # Of this process. The backend has the metrics of the model.
+    registry = CollectorRegistry()  # Of this process. The catalog has the models' metrics.
     ProcessCollector(registry=registry)
-    _add_monitoring_routes(app, backend, registry)
+    _add_monitoring_routes(app, state, registry)
     app.add_exception_handler(HTTPException, _no_such_route)
+    app.add_exception_handler(ApiError, _respond_to_error)
 
-    guarded = Guard(app, options, ("/health", *page_paths), _error_response)
+    guarded = Guard(app, options, ("/health", *page_paths), partial(_refusal, post_routes))
     measured = HttpMetrics(guarded, post_routes, registry)
     if not options.allow_origin:
         return measured
@@ -58,7 +67,7 @@ def build(
         allow_origins=options.allow_origin,
         allow_methods=["GET", "POST", "DELETE"],
         allow_headers=["*"],
-        expose_headers=["retry-after"],
+        expose_headers=["retry-after", "x-request-id", "request-id"],
     )
 
 
@@ -69,17 +78,32 @@ def _add_route(app: FastAPI, method: str, path: str, respond: Callable[[], Respo
     app.add_route(path, endpoint, [method])
 
 
-def _add_monitoring_routes(app: FastAPI, backend: Backend, registry: CollectorRegistry) -> None:
+def _add_monitoring_routes(app: FastAPI, state: ServerState, registry: CollectorRegistry) -> None:
+    catalog = state.catalog
+    can_chat = POST_ROUTES["/v1/chat/completions"].serves
+
     async def health(request: Request) -> Response:
-        problem = await backend.health_problem()
+        name = request.query_params.get("model")
+        problem = await catalog.health_problem(None if name is None else state.find(name).model)
         return ApiError(503, problem).response() if problem else JSONResponse({"status": "ok"})
 
     async def metrics(request: Request) -> Response:
-        text = await backend.exposition() + generate_latest(registry)
+        text = await catalog.exposition() + generate_latest(registry)
         return Response(text, media_type=_PROMETHEUS)
 
     async def status(request: Request) -> Response:
-        return JSONResponse(await backend.status())
+        model = state.find(request.query_params.get("model"), can_chat).model
+        found = await catalog.status(model)
+        if pooled := [each for each in catalog.listings() if each.state]:
+            found["models"] = [
+                {
+                    "name": each.name,
+                    "state": each.state,
+                    "can_chat": can_chat(each.manifest),
+                }
+                for each in pooled
+            ]
+        return JSONResponse(found)
 
     app.add_route("/health", health, ["GET"])
     app.add_route("/metrics", metrics, ["GET"])
@@ -91,6 +115,21 @@ async def _no_such_route(request: Request, error: Exception) -> Response:
     problem = f"{error.detail.lower()}: {request.method} {request.scope['path'][:200]}"
     api_error = ApiError(error.status_code, problem, headers=error.headers)
     return _error_response(request.scope["path"], api_error)
+
+
+async def _respond_to_error(request: Request, error: Exception) -> Response:
+    assert isinstance(error, ApiError)
+    return error.response()
+
+
+def _refusal(post_routes: Mapping[str, Route], path: str, error: ApiError) -> Response:
+    """Answers a request that the guard has kept out, and logs it if it was for the API."""
+    response = _error_response(path, error)
+    if path in post_routes:
+        record = RequestRecord(path)
+        response.raw_headers += record.headers
+        record.write(str(error.status))
+    return response
 
 
 def _error_response(path: str, error: ApiError) -> Response:

@@ -10,6 +10,7 @@ from sharkrun.engine import Engine, Preprocessor, Stream, StreamedJob
 from sharkrun.errors import SharkrunError
 from sharkrun.requests import Request
 from sharkrun.runtime.options import EngineOptions
+from sharkrun.server.instruments import Instruments
 from sharkrun.server.metrics import Metrics
 from sharkrun.system.cancellation import checkpoint
 from sharkrun.text.grammar import Constraint
@@ -59,8 +60,14 @@ class Backend(Protocol):
 class Local:
     """The `Backend` with one engine, in this process."""
 
-    def __init__(self, bundle: Bundle, options: EngineOptions, model: str) -> None:
-        self.metrics = Metrics(model, options)
+    def __init__(
+        self,
+        bundle: Bundle,
+        options: EngineOptions,
+        model: str,
+        instruments: Instruments | None = None,
+    ) -> None:
+        self.metrics = Metrics(model, options, instruments)
         self.engine = Engine(bundle, options, self.metrics)
         self.metrics.engine = self.engine
         self._max_stall_seconds = options.step_timeout / 2

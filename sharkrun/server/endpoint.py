@@ -1,7 +1,6 @@
 """Takes one POST from its body to its response. A disconnect at any point cancels it."""
 
 import asyncio
-import logging
 import time
 
 from fastapi import Request, Response
@@ -9,50 +8,54 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
 from sharkrun.server import body
+from sharkrun.server.backend import Backend
 from sharkrun.server.errors import ApiError
-from sharkrun.server.handler import ParsedRequest, Route
+from sharkrun.server.handler import Route
+from sharkrun.server.request_log import RequestRecord
 from sharkrun.server.state import ServerState
 
 _BYTES_A_WRITE = 64 << 10
-_log = logging.getLogger("sharkrun")
 
 
 class PostResponse(Response):
     """A response that does the request's work when it is sent, and so can see a disconnect."""
 
-    def __init__(self, state: ServerState, route: Route) -> None:
+    def __init__(self, state: ServerState, path: str, route: Route) -> None:
         super().__init__()
         self._state = state
         self._route = route
         self._sent_status: int | None = None
         self._is_sent_whole = False
         self._late_error_status: int | None = None  # Of an error after the response had begun.
-        self._request: ParsedRequest | None = None
+        self._backend: Backend | None = None
+        self._record = RequestRecord(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_record(message: Message) -> None:
-            self._sent_status = message.get("status", self._sent_status)
+            if "status" in message:
+                self._sent_status = message["status"]
+                message = {**message, "headers": [*message["headers"], *self._record.headers]}
             await _send_in_pieces(send, message)
             self._is_sent_whole = "body" in message and not message.get("more_body")
 
-        start = time.monotonic()
         try:
             await self._handle_until_disconnect(Request(scope, receive), send_and_record)
         except ClientDisconnect:
             pass
         except Exception as error:
-            api_error = ApiError.of(error, bool(self._state.backend.stopped))
+            api_error = ApiError.of(error, bool(self._backend and self._backend.stopped))
             response = api_error.response(self._route.error_json)
             _release_frames(error)
             if self._sent_status is None:
                 await response(scope, receive, send_and_record)
             else:
                 self._late_error_status = response.status_code
-        self._log_request(scope["path"], time.monotonic() - start)
+        finally:
+            self._log_request()
 
     async def _handle_until_disconnect(self, request: Request, send: Send) -> None:
         admission = self._state.admission
-        admission.sequences.check(1)  # A full queue refuses it before its body is read.
+        admission.check_any_room()  # A full queue refuses it before its body is read.
         with admission.body_bytes.hold() as reserve:
             data = await body.read(request, reserve)
             work = asyncio.create_task(self._handle(request, data, send))
@@ -75,22 +78,27 @@ class PostResponse(Response):
     async def _run(self, data: bytes, send: Send) -> Response | None:
         state = self._state
         cost = await state.measure(self._route, data)
-        with state.admission.admit(cost.num_sequences):
-            result = await state.run_handler(self._route, data, cost)
-            if isinstance(result, str):
-                return Response(result, media_type="application/json")
-            self._request = result
-            return await result.respond(state.model, send)
+        model = cost.target.model
+        self._record.target = cost.target
+        with state.admission.admit(model, cost.num_sequences):
+            start = time.monotonic()
+            async with state.catalog.use(model) as backend:
+                self._record.load_seconds = time.monotonic() - start
+                self._backend = backend
+                result = await state.run_handler(self._route, backend, data, cost)
+                if isinstance(result, str):
+                    return Response(result, media_type="application/json")
+                self._record.follow(result)
+                return await result.respond(model, send)
 
-    def _log_request(self, path: str, seconds: float) -> None:
-        counts = ""
-        if self._request:
-            usage = self._request.usage()
-            counts = f", {usage.prompt_tokens} + {usage.completion_tokens} tokens"
-        status = self._sent_status if self._is_sent_whole else "client left"
-        if self._late_error_status:
-            status = f"{self._late_error_status} mid-stream"
-        _log.info("POST %s: %s in %.2f s%s", path, status, seconds, counts)
+    def _log_request(self) -> None:
+        """Only an answer that was sent whole is logged with its status."""
+        if status := self._late_error_status:
+            self._record.write(f"{status} mid-stream", is_fault=status >= 500)
+        elif self._is_sent_whole and (status := self._sent_status):
+            self._record.write(str(status), is_fault=status >= 500)
+        else:
+            self._record.write("client left")
 
 
 async def _send_in_pieces(send: Send, message: Message) -> None:

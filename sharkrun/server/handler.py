@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from fastapi import Response
 from starlette.types import Send
 
+from sharkrun.bundle.manifest import Manifest
 from sharkrun.requests import Usage
 from sharkrun.server.backend import Backend, Job
 from sharkrun.server.errors import ApiError
@@ -48,6 +49,8 @@ class Route(NamedTuple):
     count_sequences: Callable[[Fields], int] = lambda _: 1
     # The body of an error, in the protocol's shape.
     error_json: Callable[[ApiError], Json] = ApiError.to_json
+    # Whether a model is of the kind for this route. The first that is takes a request with no name.
+    serves: Callable[[Manifest], bool] = lambda _: True
 
 
 @contextmanager

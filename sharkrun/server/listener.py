@@ -1,4 +1,4 @@
-"""Serves the app with uvicorn, until a signal or the backend's end."""
+"""Serves the app with uvicorn, until a signal or the end of a lone model."""
 
 import asyncio
 import gc
@@ -13,8 +13,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from sharkrun.errors import SharkrunError
-from sharkrun.server.backend import Backend
 from sharkrun.server.connections import IDLE_SECONDS, Acceptor, Connection
+from sharkrun.server.models.catalog import Catalog
 from sharkrun.server.options import ServerOptions
 
 _BACKLOG = 2048
@@ -40,7 +40,7 @@ def listen(options: ServerOptions) -> socket.socket:
 
 def serve(
     app: ASGIApp,
-    backend: Backend,
+    catalog: Catalog,
     listening: socket.socket,
     options: ServerOptions,
     max_connections: int,
@@ -58,7 +58,7 @@ def serve(
         timeout_graceful_shutdown=int(options.drain_timeout) + 2 * _LAST_WRITE_SECONDS,
     )
     sys.setswitchinterval(0.001)  # How long the engine's thread may have to wait for the GIL.
-    server = _Server(config, backend, listening, options, max_connections)
+    server = _Server(config, catalog, listening, options, max_connections)
     # uvicorn handles the first two while it runs. It raises them again once it has drained.
     signal.signal(signal.SIGINT, server.stop)
     signal.signal(signal.SIGTERM, server.stop)
@@ -72,18 +72,18 @@ def serve(
 
 
 class _Server(uvicorn.Server):
-    """Stops when the backend does, and aborts the backend if draining takes too long."""
+    """Stops when the catalog does, and aborts the open requests if draining takes too long."""
 
     def __init__(
         self,
         config: uvicorn.Config,
-        backend: Backend,
+        catalog: Catalog,
         listening: socket.socket,
         options: ServerOptions,
         max_connections: int,
     ) -> None:
         super().__init__(config)
-        self._backend = backend
+        self._catalog = catalog
         self._drain_seconds = options.drain_timeout
         self._address = listening.getsockname()[:2]
         new_connection = partial(Connection, config, self.server_state, options.send_timeout)
@@ -99,7 +99,7 @@ class _Server(uvicorn.Server):
         _log.info("Serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 
     async def on_tick(self, counter: int) -> bool:
-        return await super().on_tick(counter) or bool(self._backend.stopped)
+        return await super().on_tick(counter) or bool(self._catalog.stopped)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Drains. Requests that outlast the timeout get an error, and not a broken connection."""
@@ -107,7 +107,7 @@ class _Server(uvicorn.Server):
         await self._acceptor.close()
         loop = asyncio.get_running_loop()
         timers = [
-            loop.call_later(self._drain_seconds, self._backend.abort),
+            loop.call_later(self._drain_seconds, self._catalog.abort),
             loop.call_later(self._drain_seconds + _LAST_WRITE_SECONDS, self._acceptor.drop_all),
         ]
         try:

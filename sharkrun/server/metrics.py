@@ -42,12 +42,15 @@ class Metrics(Collector):
 
     engine: Engine
 
-    def __init__(self, model: str, options: EngineOptions) -> None:
+    def __init__(
+        self, model: str, options: EngineOptions, instruments: Instruments | None = None
+    ) -> None:
+        """The `instruments` of an earlier engine go on counting from where they were."""
         self._model = model
         self._options = options
         self._requests: dict[Hashable, _RequestProgress] = {}
         self._recent_steps: deque[dict[str, float]] = deque(maxlen=_NUM_RECENT_STEPS)
-        self._instruments = Instruments(model)
+        self._instruments = instruments or Instruments(model)
 
     def begin(self, request: LlmRequest) -> None:
         self._requests[request.task_id] = _RequestProgress(request)

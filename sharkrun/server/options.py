@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from sharkrun.errors import SharkrunError, require, require_integer, require_number
 
 KEY_VARIABLE = "SHARKRUN_API_KEY"
+LOG_LEVELS = ("debug", "info", "warning", "error")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +17,9 @@ class ServerOptions:
     api_key: str | None = field(default=None, repr=False)
     allow_origin: Sequence[str] = ()
     served_model_name: str | None = None
+    memory_gb: float | None = None
+    idle_timeout: float | None = None
+    log_level: str = "info"
     max_queue: int = 2048
     send_timeout: float = 60
     drain_timeout: float = 60
@@ -26,6 +30,12 @@ class ServerOptions:
         require_integer("max_queue", self.max_queue, 1, 2**20)
         require_number("send_timeout", self.send_timeout, 0.1, 10**6)
         require_number("drain_timeout", self.drain_timeout, 0, 10**6)
+        if self.memory_gb is not None:
+            require_number("memory_gb", self.memory_gb, 0.001, 10**6)
+        if self.idle_timeout is not None:
+            require_number("idle_timeout", self.idle_timeout, 0, 10**6)
+        is_level = self.log_level.lower() in LOG_LEVELS
+        require(is_level, "log_level", self.log_level, f"one of {', '.join(LOG_LEVELS)}")
         if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
             raise SharkrunError("the API key must be printable ASCII, not empty and without spaces")
         name = self.served_model_name

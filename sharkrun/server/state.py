@@ -1,14 +1,16 @@
 """What all of a server's POST requests share."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from sharkrun.bundle.manifest import Manifest
 from sharkrun.server import body
 from sharkrun.server.admission import AdmissionControl
 from sharkrun.server.backend import Backend
-from sharkrun.server.errors import no_such_model
-from sharkrun.server.handler import Fields, ParsedRequest, Route
+from sharkrun.server.handler import ParsedRequest, Route
 from sharkrun.server.lanes import SIZE_CLASSES, Lanes
+from sharkrun.server.models.catalog import Catalog, Target, find
 
 _BYTES_A_SEQUENCE = 1 << 10  # When a lane is chosen, each further sequence weighs this much.
 
@@ -16,21 +18,25 @@ _BYTES_A_SEQUENCE = 1 << 10  # When a lane is chosen, each further sequence weig
 class Cost(NamedTuple):
     """What a request will take, as far as its fields tell."""
 
+    target: Target
     num_sequences: int
     is_slow: bool
 
 
 class ServerState:
-    """Holds the backend, the admission limits, and the threads on which handlers run."""
+    """Holds the models, the admission limits, and the threads on which handlers run."""
 
-    def __init__(self, backend: Backend, model: str, admission: AdmissionControl) -> None:
-        self.backend = backend
-        self.model = model
+    def __init__(self, catalog: Catalog, admission: AdmissionControl) -> None:
+        self.catalog = catalog
         self.admission = admission
         self._measuring_lanes = Lanes()
         self._plain_lanes = Lanes()
         # These mostly wait for the grammar compiler, which lets quick grammars pass slow ones.
         self._slow_lanes = Lanes(num_threads=(64, 16, 2))
+
+    def find(self, name: object, serves: Callable[[Manifest], bool] = lambda _: True) -> Target:
+        """Looks up a `model`, which may be None."""
+        return find(self.catalog.listings(), name, serves)
 
     async def measure(self, route: Route, data: bytes) -> Cost:
         """Parses a body to find its cost.
@@ -40,31 +46,25 @@ class ServerState:
 
         def find_cost() -> Cost:
             fields = body.parse(data)
-            return Cost(route.count_sequences(fields), route.is_slow(fields))
+            target = self.find(fields.get("model"), route.serves)
+            return Cost(target, route.count_sequences(fields), route.is_slow(fields))
 
         if len(data) <= SIZE_CLASSES[0]:
             return find_cost()
         return await self._measuring_lanes.run(len(data), find_cost)
 
-    async def run_handler(self, route: Route, data: bytes, cost: Cost) -> ParsedRequest | str:
+    async def run_handler(
+        self, route: Route, backend: Backend, data: bytes, cost: Cost
+    ) -> ParsedRequest | str:
         """Calls a route's handler, off the event loop. JSON comes back encoded."""
         lanes = self._slow_lanes if cost.is_slow else self._plain_lanes
         size = len(data) + (cost.num_sequences - 1) * _BYTES_A_SEQUENCE
-        return await lanes.run(size, partial(self._handle, route, data))
+        return await lanes.run(size, partial(_handle, route, backend, data, cost.target))
 
-    def _handle(self, route: Route, data: bytes) -> ParsedRequest | str:
-        result = route.handler(self.backend, self._with_adapter(body.parse(data)))
-        return body.encode_large(result) if isinstance(result, dict) else result
 
-    def _with_adapter(self, fields: Fields) -> Fields:
-        """Sets the field `adapter` if `model` names one.
-
-        With no adapters, any model name will do. With some, a misspelt one must not go unnoticed.
-        """
-        name = fields.get("model", self.model)
-        adapters = self.backend.preprocessor.adapters
-        if not adapters or name == self.model:
-            return fields
-        if name not in adapters:
-            raise no_such_model(name)
-        return {**fields, "adapter": name}
+def _handle(route: Route, backend: Backend, data: bytes, target: Target) -> ParsedRequest | str:
+    fields = body.parse(data)
+    if target.adapter:
+        fields["adapter"] = target.adapter
+    result = route.handler(backend, fields)
+    return body.encode_large(result) if isinstance(result, dict) else result

@@ -80,6 +80,22 @@ def suspended(process):
         process.resume()
 
 
+def test_several_models_are_listed_and_one_is_chosen(open_tab):
+    names = "--served-model-name=a", f"--served-model-name={MARKUP}"
+    with Server(tiny_bundle(), "--vmfb", tiny_bundle(), *names) as server, open_tab(server) as tab:
+        expect(tab["#states > *"]).to_have_text(["a", "unloaded", MARKUP, "unloaded"])
+        expect(tab["#unloaded"]).to_be_visible()
+        tab["#models"].select_option(MARKUP)
+        expect(tab["#model"]).to_have_text(MARKUP)
+        tab.say("Hello", max_tokens=3, ignore_eos=True)
+        expect(tab["#states dd"]).to_have_text(["unloaded", "loaded"])
+        expect(tab["#context"]).to_have_text("Context: 10 of 400 tokens")
+        tab.page.reload()
+        expect(tab["#models"]).to_have_value(MARKUP)
+        expect(tab["#numbers"]).to_be_visible()
+        tab.check_contrast()
+
+
 def test_a_chat_with_a_real_model_behind_a_key(open_tab):
     flags = "--served-model-name", MARKUP
     with (

@@ -11,6 +11,8 @@ from sharkrun.runtime.devices.scratch import scratch_bytes
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.system import cpu, host, numa
 
+HOST = "host"  # The name of the host's memory.
+
 
 class Placement(NamedTuple):
     devices: list[Device]
@@ -24,6 +26,16 @@ def place(bundle: Bundle, options: EngineOptions, host_free: int) -> Placement:
     if bundle.manifest.cpu_architecture:
         return _place_on_cpu(bundle, names, options, host_free)
     return _place_on_gpus(bundle, names, options)
+
+
+def find_memories(
+    bundle: Bundle, options: EngineOptions, host_free: int
+) -> dict[str, MemoryBudget]:
+    """Returns the memories that `place` would use, by their names. It opens no device."""
+    names = _device_names(bundle, options.device)
+    if bundle.manifest.cpu_architecture:
+        return {HOST: MemoryBudget(host_free)}
+    return _gpu_memories(_choose_gpus(bundle, names))
 
 
 def host_memory(options: EngineOptions) -> int:
@@ -46,6 +58,14 @@ def _place_on_cpu(
 
 
 def _place_on_gpus(bundle: Bundle, names: list[str], options: EngineOptions) -> Placement:
+    chosen = _choose_gpus(bundle, names)
+    opened = {gpu: Device(gpu.uri, options.threads) for gpu in dict.fromkeys(chosen)}
+    memories = list(_gpu_memories(chosen).values())
+    identity = "".join(gpu.name + gpu.path + gpu.description for gpu in chosen)
+    return Placement([opened[gpu] for gpu in chosen], memories, identity)
+
+
+def _choose_gpus(bundle: Bundle, names: list[str]) -> list[gpus.Gpu]:
     chosen: list[gpus.Gpu] = []  # The same one may be named twice.
     for name in names:
         chosen.append(_choose_gpu(bundle, name, chosen))
@@ -54,18 +74,18 @@ def _place_on_gpus(bundle: Bundle, names: list[str], options: EngineOptions) -> 
             f"{bundle.path} is split, and IREE's Vulkan driver cannot pass data between "
             f"{' and '.join(map(str, chosen))}: export for cuda or hip, or with --tensor-parallel 1"
         )
-    opened = {gpu: Device(gpu.uri, options.threads) for gpu in dict.fromkeys(chosen)}
+    return chosen
 
-    devices_by_memory: dict[int | None, list[int]] = {}  # By a GPU's index, or None for the host.
+
+def _gpu_memories(chosen: list[gpus.Gpu]) -> dict[str, MemoryBudget]:
+    devices_by_memory: dict[str, list[int]] = {}
     for device, gpu in enumerate(chosen):
-        memory = None if gpu.shares_host_memory else gpu.index
+        memory = HOST if gpu.shares_host_memory else f"{gpu.family}://{gpu.index}"
         devices_by_memory.setdefault(memory, []).append(device)
-    memories = [
-        gpu_memory.budget(chosen[devices[0]])._replace(devices=devices)
-        for devices in devices_by_memory.values()
-    ]
-    identity = "".join(gpu.name + gpu.path + gpu.description for gpu in chosen)
-    return Placement([opened[gpu] for gpu in chosen], memories, identity)
+    return {
+        memory: gpu_memory.budget(chosen[devices[0]])._replace(devices=devices)
+        for memory, devices in devices_by_memory.items()
+    }
 
 
 def _device_names(bundle: Bundle, asked: str | None) -> list[str]:

@@ -139,7 +139,7 @@ def free_after_pools(
     manifest: Manifest, memory: MemoryBudget, num_pages: int, num_side: int
 ) -> int:
     """Returns the bytes of a memory that the weights and the pools leave."""
-    pools = _pool_bytes(manifest, memory.devices, num_pages, num_side)
+    pools = pool_bytes(manifest, memory.devices, num_pages, num_side)
     return memory.free - weight_bytes(manifest, memory.devices) - pools
 
 
@@ -150,7 +150,7 @@ def count_host_pages(
 
     def is_too_many(count: int) -> bool:
         host_side = host_share(num_side, PoolSize(num_pages, count))
-        return _pool_bytes(manifest, range(MAX_DEVICES), count, host_side) > free
+        return pool_bytes(manifest, range(MAX_DEVICES), count, host_side) > free
 
     most = _most_pages(is_too_many)
     if options.host_pages is None:
@@ -178,7 +178,8 @@ def _row_sizes(manifest: Manifest, devices: Container[int], is_full: bool) -> li
     ]
 
 
-def _pool_bytes(manifest: Manifest, devices: Container[int], num_pages: int, num_side: int) -> int:
+def pool_bytes(manifest: Manifest, devices: Container[int], num_pages: int, num_side: int) -> int:
+    """Returns the bytes of the two pools that are on these devices."""
     return num_pages * page_bytes(manifest, devices) + num_side * side_bytes(manifest, devices)
 
 

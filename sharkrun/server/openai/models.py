@@ -1,37 +1,41 @@
-"""GET /v1/models: the model and its adapters."""
+"""GET /v1/models: the models and their adapters."""
 
 import time
 
 from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 
-from sharkrun.errors import SharkrunError
-from sharkrun.server.backend import Backend
-from sharkrun.server.errors import no_such_model
 from sharkrun.server.handler import Json
+from sharkrun.server.state import ServerState
 
 
-def add_model_routes(app: FastAPI, backend: Backend, model: str) -> None:
-    preprocessor = backend.preprocessor
-    if model in preprocessor.adapters:
-        raise SharkrunError(f"an adapter has the model's own name, {model!r}: give it another")
-    card: Json = {
-        "id": model,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "sharkrun",
-        "max_model_len": preprocessor.capacity,
-    }
-    adapter_cards = {name: card | {"id": name, "parent": model} for name in preprocessor.adapters}
+def add_model_routes(app: FastAPI, state: ServerState) -> None:
+    created = int(time.time())
+
+    def cards() -> dict[str, Json]:
+        by_name = {}
+        for model in state.catalog.listings():
+            card: Json = {
+                "id": model.name,
+                "object": "model",
+                "created": created,
+                "owned_by": "sharkrun",
+                "max_model_len": model.capacity,
+            }
+            if model.state:
+                card["state"] = model.state
+            by_name[model.name] = card
+            for name in model.adapters:
+                by_name[name] = card | {"id": name, "parent": model.name}
+        return by_name
 
     async def list_models(request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [card, *adapter_cards.values()]})
+        return JSONResponse({"object": "list", "data": list(cards().values())})
 
     async def get_model(request: Request) -> Response:
-        name = request.path_params["name"]
-        if adapter_cards and name != model and name not in adapter_cards:
-            return no_such_model(name).response()
-        return JSONResponse(adapter_cards.get(name, card))
+        by_name = cards()
+        target = state.find(request.path_params["name"])
+        return JSONResponse(by_name.get(target.adapter or "", by_name[target.model]))
 
     app.add_route("/v1/models", list_models, ["GET"])
     app.add_route("/v1/models/{name:path}", get_model, ["GET"])

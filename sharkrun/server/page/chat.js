@@ -2,6 +2,7 @@
 
 import { fetchEvents } from "./api.js";
 import { byId, setText } from "./dom.js";
+import { chosenModel } from "./models.js";
 import { load, save } from "./storage.js";
 import { Turn, newRecord } from "./turn.js";
 
@@ -83,6 +84,7 @@ async function ask(question) {
 // Returns the finish reason.
 async function streamAnswer(turn, signal) {
   const request = {
+    model: chosenModel() ?? undefined,
     messages: messages(),
     temperature: byId("temperature").valueAsNumber,
     stream: true,

@@ -2,6 +2,7 @@
 
 import { fetchJson, getKey, setKey } from "./api.js";
 import { byId, setText } from "./dom.js";
+import { choose, chosenModel } from "./models.js";
 
 const POLL_MS = 400;
 const RETRY_MS = 2000;
@@ -22,9 +23,11 @@ export function watchServer({ onConnect, onStatus, onFailure }) {
     if (document.hidden) return;
     try {
       const models = isConnected ? null : await fetchJson("v1/models", TIMEOUT_MS);
-      const status = await fetchJson("status", TIMEOUT_MS);
+      if (models && !models.data.some((each) => each.id === chosenModel())) choose(null);
+      const query = chosenModel() ? `?model=${encodeURIComponent(chosenModel())}` : "";
+      const status = await fetchJson(`status${query}`, TIMEOUT_MS);
       if (number !== latestPoll) return;
-      if (models) onConnect(models.data[0]);
+      if (models) onConnect(models.data.find((each) => each.id === status.model));
       isConnected = true;
       byId("banner").hidden = true;
       byId("key").ariaInvalid = "false";
@@ -48,6 +51,11 @@ export function watchServer({ onConnect, onStatus, onFailure }) {
   });
   byId("key-form").addEventListener("submit", (event) => {
     event.preventDefault();
+    pollIn(0);
+  });
+  byId("models").addEventListener("change", () => {
+    choose(byId("models").value);
+    isConnected = false; // So that the model's context size is read again.
     pollIn(0);
   });
   byId("reconnect").addEventListener("click", () => {

@@ -26,13 +26,15 @@ let shownJson = "";
 
 export function showStatus(status) {
   shownAt = new Date();
-  byId("numbers").hidden = false;
+  byId("numbers").hidden = !status.steps; // A model that is not loaded has none.
   setText(byId("stale"), "");
+  if (status.model !== byId("model").textContent || !status.steps) samples = [];
+  setText(byId("model"), status.model);
+  if (!status.steps) return;
   showRate(status.generated_tokens);
   const json = JSON.stringify(status);
   if (json === shownJson) return; // Drawing it again would close a bar's tooltip.
   shownJson = json;
-  setText(byId("model"), status.model);
   showSteps(status.steps);
   showTiers(status.tiers);
   const requests = Object.entries(STATES).map(([state, label]) => [label, status.requests[state]]);

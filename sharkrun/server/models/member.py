@@ -1,0 +1,76 @@
+"""One model of a pool: its engine while it is loaded, and what outlasts an unload."""
+
+import gc
+import logging
+import time
+from asyncio import Future
+from contextlib import ExitStack
+
+from sharkrun.server.backend import Local
+from sharkrun.server.instruments import Instruments
+from sharkrun.server.models.budget import SizedModel
+from sharkrun.server.models.catalog import Listing
+from sharkrun.server.models.residency import Demand, State
+from sharkrun.system import host
+
+_log = logging.getLogger("sharkrun")
+
+
+class Member:
+    """The event loop's thread changes the attributes. `load` and `unload` run on other threads."""
+
+    def __init__(self, model: SizedModel) -> None:
+        self.name = model.spec.name
+        self.size = model.size
+        self.state = State.UNLOADED
+        self.backend: Local | None = None
+        # A request has one future, through which it gets the backend.
+        self.waiting: dict[Future[Local], float] = {}  # With the time of arrival, oldest first.
+        self.using: set[Future[Local]] = set()
+        self.last_used = 0.0
+        self.problem: str | None = None  # Why it failed, until it has loaded again.
+        self.num_loads = 0
+        self.instruments = Instruments(self.name)
+        self._model = model
+
+    def listing(self) -> Listing:
+        spec = self._model.spec
+        adapters = list(spec.options.lora)
+        return Listing(self.name, spec.bundle.manifest, self._model.capacity, adapters, self.state)
+
+    def idle_since(self) -> float | None:
+        is_idle = self.state == State.LOADED and not self.using and not self.waiting
+        return self.last_used if is_idle else None
+
+    def demand(self, idle_cutoff: float) -> Demand:
+        """The model is to be unloaded if it has been idle since before the cutoff."""
+        idle_since = self.idle_since()
+        has_expired = idle_since is not None and idle_since <= idle_cutoff
+        return Demand(
+            self.name,
+            self.size,
+            self.state,
+            is_busy=bool(self.using),
+            last_used=self.last_used,
+            waiting_since=next(iter(self.waiting.values()), None),
+            must_unload=has_expired or bool(self.backend and self.backend.stopped),
+        )
+
+    def load(self) -> Local:
+        start = time.monotonic()
+        spec = self._model.spec
+        with ExitStack() as on_failure:
+            backend = Local(spec.bundle, spec.options, self.name, self.instruments)
+            on_failure.enter_context(backend.engine)
+            backend.preprocessor.tokenizer.spell(0)  # Builds the vocabulary before any stream.
+            on_failure.pop_all()
+        _log.info("Loaded %s in %.1f s", self.name, time.monotonic() - start)
+        return backend
+
+    def unload(self) -> None:
+        """Closes the engine, which writes its last pages to the disk cache, and frees it."""
+        assert self.backend
+        self.backend.engine.close()
+        self.backend = None
+        gc.collect()  # The engine's parts refer to each other.
+        host.release_freed_memory()
