@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from scripts.cuda_emulator import build, counts
+from scripts.cuda_emulator import build, counts, profiles
 
 MAX_CARDS = 16
 INJECTIONS = ("kernel-fault", "allocation", "lost-card")
@@ -82,6 +82,9 @@ def _parse_options() -> argparse.Namespace:
     add("--hold", action="store_true", help="delay kernels until more are queued behind them")
     add("--log", type=Path, metavar="FILE", help="write each event to a file, as JSON Lines")
     add("--counts", action="store_true", help="print what each step did, at exit")
+    add("--profile", action="store_true", help="count each kernel's accesses and workgroups")
+    add("--sample", type=int, metavar="N", help="with --profile, run only N workgroups a launch")
+    add("--probe", type=int, metavar="N", help="with --sample, start N more, to see that they work")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND ...")
     options = parser.parse_args()
     if options.command[:1] == ["--"]:
@@ -94,6 +97,12 @@ def _parse_options() -> argparse.Namespace:
         parser.error("--memory must be at least 1")
     if options.hip and options.versioned_only:
         parser.error("--versioned-only is for CUDA, so it cannot go with --hip")
+    if options.profile and (options.no_kernels or options.hip):
+        parser.error("--profile runs the kernels, so it cannot go with --no-kernels or --hip")
+    if options.sample is not None and (options.sample < 1 or not options.profile):
+        parser.error("--sample must be at least 1, and needs --profile")
+    if options.probe is not None and (options.probe < 0 or not options.sample):
+        parser.error("--probe must be at least 0, and needs --sample")
     if len(dict(options.inject)) < len(options.inject):
         parser.error("--inject takes each kind once")
     return options
@@ -105,7 +114,7 @@ def _run_emulated(options: argparse.Namespace, libraries: Path, folder: Path) ->
     violations.touch()
     counters = folder / "counters"
     counters.write_bytes(bytes(8 * len(INJECTIONS)))
-    log = options.log or (folder / "log" if options.counts else None)
+    log = options.log or (folder / "log" if options.counts or options.profile else None)
     if log:
         log.write_bytes(b"")
 
@@ -116,6 +125,9 @@ def _run_emulated(options: argparse.Namespace, libraries: Path, folder: Path) ->
         "CAPABILITY": options.capability,
         "KERNELS": int(not (options.no_kernels or options.hip)),
         "HOLD": int(options.hold),
+        "PROFILE": int(options.profile),
+        "SAMPLE": options.sample or 0,
+        "PROBE": options.probe or 0,
         "LOG": log.absolute() if log else "",
         "VIOLATIONS": violations,
         "COUNTERS": counters,
@@ -130,6 +142,8 @@ def _run_emulated(options: argparse.Namespace, libraries: Path, folder: Path) ->
     status = _run_forwarding_signals(options.command, environment)
     if log and options.counts:
         print(counts.summary(log), file=sys.stderr)
+    if log and options.profile and not options.log:
+        print(profiles.summary(log), file=sys.stderr)
     # The process that broke a rule has said so, but its parent may have hidden its output.
     if reports := violations.read_text().splitlines():
         first = reports[0].removeprefix("emulate-cuda: violation ")

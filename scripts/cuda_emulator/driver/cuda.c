@@ -373,6 +373,7 @@ API Status cuModuleLoadDataEx(Module **module, const char *ptx, unsigned num_opt
                      program.target, program.is_target_specific ? "a" : "", settings.capability);
   }
   *module = create_module(card, program);
+  if (settings.profiles) log_ptx(*module, ptx);
   return SUCCESS;
 }
 

@@ -59,6 +59,8 @@ typedef struct {
   int capability;  // 90 for 9.0.
   bool runs_kernels;
   bool holds;
+  bool profiles;
+  Sampling sampling;
 } Settings;
 
 extern Settings settings;
@@ -254,6 +256,7 @@ Status queue_free(Stream *stream, u64 address);
 typedef struct {
   Handle handle;
   Program program;
+  int number;  // In its process, for the log.
 } Module;
 
 typedef struct {
@@ -274,6 +277,7 @@ enum {
 };
 
 Module *create_module(Card *card, Program program);
+void log_ptx(const Module *module, const char *ptx);
 Status find_function(Module *module, const char *name, Function **function);
 // `launch` has the shape, and `params` points at each argument.
 Status check_arguments(Function *function, const Launch *launch, void *const *params);

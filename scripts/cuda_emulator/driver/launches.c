@@ -1,5 +1,6 @@
 // Modules, and kernel launches, which are checked when they are queued and interpreted when the
 // stream reaches them.
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,10 +13,29 @@ typedef struct {
   Launch launch;
 } QueuedLaunch;
 
+static int num_modules;
+
 Module *create_module(Card *card, Program program) {
   Module *module = create_handle(MODULE, card, sizeof(Module));
   module->program = program;
+  module->number = ++num_modules;
   return module;
+}
+
+void log_ptx(const Module *module, const char *ptx) {
+  char *escaped = malloc(6 * strlen(ptx) + 1);
+  char *end = escaped;
+  for (const char *c = ptx; *c; c++) {
+    if (*c == '"' || *c == '\\' || *c < ' ') {
+      end += sprintf(end, "\\u%04x", (u8)*c);
+    } else {
+      *end++ = *c;
+    }
+  }
+  *end = '\0';
+  log_event(module->handle.card->index, "module", ",\"module\":%d,\"ptx\":\"%s\"", module->number,
+            escaped);
+  free(escaped);
 }
 
 Status find_function(Module *module, const char *name, Function **function) {
@@ -51,7 +71,7 @@ static const char *find_region(Launch *launch, u64 address, Region *region) {
   return why;
 }
 
-static Status interpret(Stream *stream, Launch *launch) {
+static Status interpret(Stream *stream, const Module *module, Launch *launch) {
   static const Status FAULT_STATUSES[] = {[BAD_ADDRESS] = ILLEGAL_ADDRESS,
                                           [MISALIGNED] = MISALIGNED_ADDRESS,
                                           [UNDEFINED_BEHAVIOUR] = LAUNCH_FAILED};
@@ -69,6 +89,10 @@ static Status interpret(Stream *stream, Launch *launch) {
     drop_reference(allocation);
   }
   int card = stream->handle.card->index;
+  if (outcome.profile) {
+    log_event(card, "profile", ",\"module\":%d,%s", module->number, outcome.profile);
+    free(outcome.profile);
+  }
   if (outcome.fault) return violation(card, FAULT_STATUSES[outcome.fault], "%s", outcome.message);
   if (!was_freed) return SUCCESS;
   return violation(card, ILLEGAL_ADDRESS,
@@ -83,7 +107,8 @@ static Status launch_status(QueuedLaunch *queued, Stream *stream) {
                      "use after free: the module of kernel %s was unloaded before it ran",
                      queued->launch.kernel->name);
   }
-  return settings.runs_kernels ? interpret(stream, &queued->launch) : SUCCESS;
+  if (!settings.runs_kernels) return SUCCESS;
+  return interpret(stream, queued->function->module, &queued->launch);
 }
 
 static void run_queued_launch(Work *work, Stream *stream) {
@@ -188,6 +213,8 @@ Status queue_launch(Stream *stream, Function *function, const Launch *launch, vo
   queued->launch.kernel = kernel;
   queued->launch.find_region = find_region;
   queued->launch.card = card;
+  queued->launch.is_profiled = settings.profiles;
+  queued->launch.sampling = settings.sampling;
   // Any kernel that follows another is checked for overlap, whether or not an edge asks for it.
   queued->launch.overlapped |= follows_launch;
   copy_params(kernel, params, &queued->launch);

@@ -83,18 +83,19 @@ static void insert(Allocation described) {
   account(allocation, "allocate", allocation->size);
 }
 
-// When kernels run, fresh memory is all ones, which is NaN in every float type. Otherwise it is
-// zeros. A large allocation is poisoned only at its start, so the rest costs nothing until used.
+// When kernels run in full, fresh memory is all ones, which is NaN in every float type. Otherwise it
+// is zeros. A large allocation is poisoned only at its start, so the rest costs nothing until used.
 static char *allocate_host_memory(u64 size) {
+  bool is_poisoned = settings.runs_kernels && !settings.sampling.num_whole;
   void *host;
   if (size < MIN_MAPPED_BYTES) {
     if (posix_memalign(&host, ALIGNMENT, size)) return NULL;
-    return memset(host, settings.runs_kernels ? 0xFF : 0, size);
+    return memset(host, is_poisoned ? 0xFF : 0, size);
   }
   int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   host = mmap(NULL, size, PROT_READ | PROT_WRITE, flags, -1, 0);
   if (host == MAP_FAILED) return NULL;
-  if (settings.runs_kernels) {
+  if (is_poisoned) {
     memset(host, 0xFF, size < MAX_POISONED_BYTES ? size : MAX_POISONED_BYTES);
   }
   return host;

@@ -4,7 +4,9 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "driver.h"
@@ -59,6 +61,8 @@ __attribute__((constructor)) static void set_up(void) {
       .capability = number("EMULATE_CUDA_CAPABILITY"),
       .runs_kernels = number("EMULATE_CUDA_KERNELS"),
       .holds = number("EMULATE_CUDA_HOLD"),
+      .profiles = number("EMULATE_CUDA_PROFILE"),
+      .sampling = {number("EMULATE_CUDA_SAMPLE"), number("EMULATE_CUDA_PROBE")},
   };
   injection_at[KERNEL_FAULT] = number("EMULATE_CUDA_KERNEL_FAULT");
   injection_at[FAILED_ALLOCATION] = number("EMULATE_CUDA_ALLOCATION");
@@ -84,24 +88,27 @@ bool is_injected(Injection injection) {
 
 // One write for each line, so that lines from several processes do not mix.
 static void write_line(int file, const char *text) {
-  char line[2 * LINE_BYTES];
-  int length = snprintf(line, sizeof line, "%s\n", text);
-  if (write(file, line, length) != length) perror("emulate-cuda: cannot write a report");
+  struct iovec parts[] = {{(char *)text, strlen(text)}, {"\n", 1}};
+  if (writev(file, parts, 2) != (ssize_t)parts[0].iov_len + 1) {
+    perror("emulate-cuda: cannot write a report");
+  }
 }
 
 void log_event(int card, const char *event, const char *fields, ...) {
   if (log_file < 0) return;
-  char members[LINE_BYTES];
+  char *members;
   va_list arguments;
   va_start(arguments, fields);
-  vsnprintf(members, sizeof members, fields, arguments);
+  if (vasprintf(&members, fields, arguments) < 0) abort();
   va_end(arguments);
   char card_text[16] = "null";
   if (card >= 0) snprintf(card_text, sizeof card_text, "%d", card);
-  char line[LINE_BYTES + 100];
-  snprintf(line, sizeof line, "{\"pid\":%d,\"card\":%s,\"event\":\"%s\"%s}", pid, card_text, event,
-           members);
+  char *line;
+  const char *format = "{\"pid\":%d,\"card\":%s,\"event\":\"%s\"%s}";
+  if (asprintf(&line, format, pid, card_text, event, members) < 0) abort();
   write_line(log_file, line);
+  free(line);
+  free(members);
 }
 
 Status violation(int card, Status status, const char *format, ...) {

@@ -25,7 +25,10 @@ static bool is_gone(End end) { return end.allocation && end.allocation->is_gone;
 static void move_bytes(const Transfer *transfer) {
   char *destination = transfer->destination.host;
   if (transfer->source.host) {
-    memmove(destination, transfer->source.host, transfer->size);
+    // Comparing first keeps a model of zeros from taking any of the host's memory.
+    if (memcmp(destination, transfer->source.host, transfer->size)) {
+      memmove(destination, transfer->source.host, transfer->size);
+    }
     return;
   }
   memcpy(destination, &transfer->value, transfer->value_bytes);

@@ -57,6 +57,15 @@ void add_all_bytes(ByteSet *set, const ByteSet *other) {
   }
 }
 
+u64 count_sectors(const ByteSet *set) {
+  u64 count = 0;
+  for (u32 i = 0; i < set->num_slots; i++) {
+    if (!set->slots[i]) continue;
+    for (int j = 0; j < SET_PAGE_BYTES / SECTOR_BYTES; j++) count += set->slots[i]->sectors[j] != 0;
+  }
+  return count;
+}
+
 void clear_bytes(ByteSet *set) {
   for (u32 i = 0; i < set->num_slots; i++) free(set->slots[i]);
   free(set->slots);

@@ -22,4 +22,5 @@ typedef struct {
 void add_bytes(ByteSet *set, u64 address, u32 size);
 bool has_any_byte(const ByteSet *set, u64 address, u32 size);
 void add_all_bytes(ByteSet *set, const ByteSet *other);
+u64 count_sectors(const ByteSet *set);  // Those with any byte in the set.
 void clear_bytes(ByteSet *set);

@@ -8,6 +8,7 @@
 #include <stdlib.h>
 
 #include "access.h"
+#include "profile.h"
 
 Machine *create_machine(void) { return calloc(1, sizeof(Machine)); }
 
@@ -181,6 +182,10 @@ static void run_block(Machine *machine, int num_warps, u32 num_threads) {
   } while (pass_barrier(machine, num_warps, num_threads));
 }
 
+static void run_or_probe_block(Machine *machine, int num_warps, u32 num_threads) {
+  if (!setjmp(machine->on_probed)) run_block(machine, num_warps, num_threads);
+}
+
 static void set_up_warps(Machine *machine, int num_warps) {
   const Launch *launch = machine->launch;
   size_t num_planes = (size_t)num_warps * launch->kernel->num_planes;
@@ -211,13 +216,13 @@ static void run_grid(Machine *machine) {
   u32 num_threads = launch->block[0] * launch->block[1] * launch->block[2];
   int num_warps = (num_threads + WARP_SIZE - 1) / WARP_SIZE;
   set_up_warps(machine, num_warps);
-  u32 *index = machine->block_index;
-  for (index[2] = 0; index[2] < launch->grid[2]; index[2]++) {
-    for (index[1] = 0; index[1] < launch->grid[1]; index[1]++) {
-      for (index[0] = 0; index[0] < launch->grid[0]; index[0]++) {
-        run_block(machine, num_warps, num_threads);
-      }
-    }
+  u64 num_blocks = (u64)launch->grid[0] * launch->grid[1] * launch->grid[2];
+  for (u64 number = 0; number < num_blocks; number++) {
+    if (!begin_block(machine)) return;
+    machine->block_index[0] = number % launch->grid[0];
+    machine->block_index[1] = number / launch->grid[0] % launch->grid[1];
+    machine->block_index[2] = number / launch->grid[0] / launch->grid[1];
+    run_or_probe_block(machine, num_warps, num_threads);
   }
   if (launch->kernel->has_grid_wait && !machine->has_waited_for_grid) {
     fault(machine->warps, 0, UNDEFINED_BEHAVIOUR,
@@ -235,5 +240,7 @@ void run_launch(Machine *machine, Launch *launch, Outcome *outcome) {
   machine->granule_shift = __builtin_ctz(launch->kernel->shared_granule);
   machine->shared_bytes = launch->kernel->static_shared_bytes + launch->dynamic_shared_bytes;
   machine->last_region = NULL;
+  if (launch->is_profiled) begin_profile(machine);
   if (!setjmp(machine->on_fault)) run_grid(machine);
+  outcome->profile = launch->is_profiled ? end_profile(machine) : NULL;
 }

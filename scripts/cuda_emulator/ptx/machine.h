@@ -46,6 +46,7 @@ typedef struct {
 
 typedef struct Instruction Instruction;
 typedef struct Warp Warp;
+typedef struct Profile Profile;
 typedef void Handler(Warp *warp, const Instruction *instruction);
 
 typedef enum {
@@ -77,6 +78,7 @@ typedef struct {
   Space space;
   int element_bytes;
   int num_elements;
+  const char *name;  // `add_opcode` sets it.
 } Opcode;
 
 enum { MIN_OPERAND_SLOTS = 5 };
@@ -158,6 +160,8 @@ struct Machine {
   u32 epoch;  // Changes at each barrier, and with each block.
   Region *last_region;
   jmp_buf on_fault;
+  Profile *profile;   // May be NULL.
+  jmp_buf on_probed;  // Ends a block that is only probed for real work.
   Plane *registers;
   size_t num_planes;
   Warp warps[MAX_WARPS];

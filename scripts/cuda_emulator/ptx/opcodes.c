@@ -6,7 +6,6 @@
 
 typedef struct Row {
   struct Row *next;
-  char *name;
   Opcode opcode;
 } Row;
 
@@ -24,7 +23,8 @@ void add_opcode(const char *pattern, Opcode opcode) {
   if (!open) {
     Row **bucket = bucket_of(pattern);
     Row *row = malloc(sizeof *row);
-    *row = (Row){.next = *bucket, .name = strdup(pattern), .opcode = opcode};
+    *row = (Row){.next = *bucket, .opcode = opcode};
+    row->opcode.name = strdup(pattern);
     *bucket = row;
     return;
   }
@@ -89,14 +89,14 @@ void drop_hints(char *name) {
 
 bool is_known_opcode(const char *name) {
   for (Row *row = *bucket_of(name); row; row = row->next) {
-    if (!strcmp(row->name, name)) return true;
+    if (!strcmp(row->opcode.name, name)) return true;
   }
   return false;
 }
 
 const Opcode *find_opcode(const char *name, const char *given) {
   for (Row *row = *bucket_of(name); row; row = row->next) {
-    if (!strcmp(row->name, name) && all_fit(row->opcode.operands, given)) return &row->opcode;
+    if (!strcmp(row->opcode.name, name) && all_fit(row->opcode.operands, given)) return &row->opcode;
   }
   return NULL;
 }

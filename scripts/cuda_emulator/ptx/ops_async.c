@@ -1,6 +1,7 @@
 // cp.async, prefetches, fences, and the overlap of one launch with the next.
 #include "access.h"
 #include "lanewise.h"
+#include "profile.h"
 
 // The optional last operand is how many bytes to read, or a predicate that says to read none.
 static u32 source_bytes(Warp *warp, int lane, const Instruction *instruction, u32 size) {
@@ -25,17 +26,21 @@ static void copy_async(Warp *warp, const Instruction *instruction) {
   u64 sources[WARP_SIZE];
   compute_addresses(warp, instruction->operands[0], destinations);
   compute_addresses(warp, instruction->operands[1], sources);
+  u32 reading_lanes = 0;
   FOR_LANES_IN(lane, warp->active) {
     CopyQueue *queue = &warp->machine->copies[warp->first_thread + lane];
     PendingCopy copy = {.group = queue->num_groups, .address = destinations[lane], .size = size};
     u32 num_read = source_bytes(warp, lane, instruction, size);
     if (num_read) {
+      reading_lanes |= 1u << lane;
       check_alignment(warp, lane, "cp.async from global memory", sources[lane], size);
       memcpy(copy.data, read_global(warp, lane, GLOBAL, sources[lane], num_read), num_read);
     }
     begin_copy(warp, lane, destinations[lane], size);
     APPEND(queue->pending, copy);
   }
+  count_global(warp, LOAD, reading_lanes, sources, size);
+  count_shared(warp, warp->active, destinations, size);
 }
 
 static void commit_copies(Warp *warp, const Instruction *instruction) {

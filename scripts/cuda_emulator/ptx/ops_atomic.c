@@ -3,6 +3,7 @@
 
 #include "access.h"
 #include "lanewise.h"
+#include "profile.h"
 
 typedef u64 Update(u64 old, u64 b, u64 c);
 
@@ -28,6 +29,11 @@ static void update_memory(Warp *warp, const Instruction *instruction, Update *up
     u64 updated = update(old, sources[0], sources[1]);
     memcpy(place, &updated, size);
     write_u64(result, lane, old);
+  }
+  if (opcode->space == SHARED) {
+    count_shared(warp, warp->active, addresses, size);
+  } else {
+    count_global(warp, STORE, warp->active, addresses, size);
   }
   if (has_result) write_result(warp, instruction->operands[0], result, size / 4);
 }

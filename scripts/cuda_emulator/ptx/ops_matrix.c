@@ -3,6 +3,7 @@
 
 #include "access.h"
 #include "lanewise.h"
+#include "profile.h"
 
 enum { F16, BF16 };  // The variants of mma and wgmma.
 
@@ -73,7 +74,9 @@ INLINE void multiply_tiles(Warp *warp, const Operand *d_registers, const Operand
 
 static void multiply(Warp *warp, const Operand *d, const Operand *a, const Plane b[2],
                      const Operand *c) {
-  if (warp->current->opcode->variant == BF16) {
+  if (warp->machine->launch->sampling.num_whole) {
+    for (int i = 0; i < 4; i++) *planes_of(warp, d[i]) = (Plane){0};
+  } else if (warp->current->opcode->variant == BF16) {
     multiply_tiles(warp, d, a, b, c, bf16_of_bits);
   } else {
     multiply_tiles(warp, d, a, b, c, f16_of_bits);
@@ -82,6 +85,7 @@ static void multiply(Warp *warp, const Operand *d, const Operand *a, const Plane
 
 static void mma(Warp *warp, const Instruction *instruction) {
   const Operand *operands = instruction->operands;
+  count_matrix(warp, 1);
   Plane b[2] = {*planes_of(warp, operands[8]), *planes_of(warp, operands[9])};
   multiply(warp, operands, operands + 4, b, operands + 10);
 }
@@ -93,6 +97,7 @@ static void load_matrices(Warp *warp, const Instruction *instruction) {
   bool is_transposed = instruction->opcode->variant;
   u64 addresses[WARP_SIZE];
   compute_addresses(warp, instruction->operands[num_matrices], addresses);
+  count_shared(warp, (1ull << 8 * num_matrices) - 1, addresses, MATRIX_ROW_BYTES);
   for (int matrix = 0; matrix < num_matrices; matrix++) {
     u16 rows[8][8];
     for (int row = 0; row < 8; row++) {
@@ -174,6 +179,7 @@ static void wgmma(Warp *warp, const Instruction *instruction) {
   const Operand *d = instruction->operands;
   const Operand *a = d + instruction->num_operands - 9;
   check_wgmma(warp, a + 6);
+  count_matrix(warp, (a - d) / 4);
   Descriptor descriptor = read_descriptor(warp, a[4]);
   bool accumulates = (uniform_value(warp, a[5], "scale-d") != 0) != a[5].is_negated;
   WgmmaQueue *queue = &warp->machine->wgmmas[warp->first_thread / WARP_SIZE];

@@ -3,6 +3,7 @@
 
 #include "access.h"
 #include "lanewise.h"
+#include "profile.h"
 
 enum { UNSIGNED, SIGNED };
 
@@ -26,6 +27,7 @@ static void read_memory(Warp *warp, Space space, Operand address, u32 size,
   FOR_LANES_IN(lane, ~warp->active) data[lane] = zeros;
   if (space == SHARED) {
     FOR_LANES_IN(lane, warp->active) data[lane] = read_shared(warp, lane, addresses[lane], size);
+    count_shared(warp, warp->active, addresses, size);
   } else if (space == PARAM) {
     FOR_LANES_IN(lane, warp->active) data[lane] = read_param(warp, lane, addresses[lane], size);
   } else {
@@ -33,6 +35,7 @@ static void read_memory(Warp *warp, Space space, Operand address, u32 size,
       check_alignment(warp, lane, "global load", addresses[lane], size);
       data[lane] = read_global(warp, lane, space, addresses[lane], size);
     }
+    count_global(warp, LOAD, warp->active, addresses, size);
   }
 }
 
@@ -40,12 +43,14 @@ static void write_memory(Warp *warp, Space space, Operand address, u32 size,
                          char data[WARP_SIZE][MAX_ACCESS_BYTES]) {
   u64 addresses[WARP_SIZE];
   compute_addresses(warp, address, addresses);
-  FOR_LANES_IN(lane, warp->active) {
-    if (space == SHARED) {
-      write_shared(warp, lane, addresses[lane], size, data[lane]);
-    } else {
+  if (space == SHARED) {
+    FOR_LANES_IN(lane, warp->active) write_shared(warp, lane, addresses[lane], size, data[lane]);
+    count_shared(warp, warp->active, addresses, size);
+  } else {
+    FOR_LANES_IN(lane, warp->active) {
       memcpy(write_global(warp, lane, "global store", addresses[lane], size), data[lane], size);
     }
+    count_global(warp, STORE, warp->active, addresses, size);
   }
 }
 

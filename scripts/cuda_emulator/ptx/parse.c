@@ -256,6 +256,7 @@ static void parse_instruction_or_label(Parser *parser) {
   check_target(parser, word.name, instruction.opcode->target);
   expect(parser, ";");
   APPEND(parser->code, instruction);
+  parser->kernel->has_matrix |= strstr(word.name, "mma.") != NULL;
   parser->kernel->has_grid_wait |= !strcmp(word.name, "griddepcontrol.wait");
 
   u32 bytes = instruction.opcode->element_bytes * instruction.opcode->num_elements;
@@ -418,6 +419,7 @@ static void finish_kernel(Parser *parser) {
     refuse(parser, "unknown label %s in kernel %s", parser->branches.items[0].name, kernel->name);
   }
   kernel->variables = parser->variables;
+  kernel->num_instructions = parser->code.length;
   size_t code_bytes = parser->code.length * sizeof(Instruction);
   kernel->code = memcpy(malloc(code_bytes), parser->code.items, code_bytes);
   kernel->constants = aligned_alloc(sizeof(Plane), 2 * parser->constants.length * sizeof(Plane));

@@ -30,10 +30,12 @@ typedef struct Kernel {
   u32 required_block[3];    // From .reqntid, or zeros.
   u32 static_shared_bytes;  // Dynamic shared memory follows these.
   u32 shared_granule;       // Races are tracked in pieces of this many bytes.
+  bool has_matrix;          // It has mma or wgmma.
   bool has_grid_wait;       // It has griddepcontrol.wait.
   u32 num_planes;           // The size of one warp's registers.
   Variable *variables;      // Of its module, up to the end of the kernel.
   struct Plane *constants;
+  u32 num_instructions;
   struct Instruction *code;
 } Kernel;
 
@@ -59,12 +61,20 @@ typedef struct {
 
 typedef enum { NO_FAULT, BAD_ADDRESS, MISALIGNED, UNDEFINED_BEHAVIOUR } Fault;
 
+// Which blocks of a profiled launch run. A sampled launch also skips the matrix arithmetic.
+typedef struct {
+  u64 num_whole;   // So many working blocks run to their end. 0 means that it is not sampled.
+  u64 num_probes;  // Then so many more run up to their first real work.
+} Sampling;
+
 typedef struct Launch {
   const Kernel *kernel;
   u32 grid[3];
   u32 block[3];
   u32 dynamic_shared_bytes;
   u64 params[MAX_PARAMS];
+  bool is_profiled;
+  Sampling sampling;
   u64 overlapped;  // Bit n is set if the machine's launch n + 1 before this may still be running.
   // Fills in the region that holds an address and returns NULL, or returns why there is none.
   const char *(*find_region)(struct Launch *launch, u64 address, Region *region);
@@ -74,6 +84,7 @@ typedef struct Launch {
 typedef struct {
   Fault fault;
   char message[MESSAGE_BYTES];
+  char *profile;  // If the launch is profiled: members of a JSON object, for the caller to free.
   int num_regions;
   Region regions[MAX_REGIONS];  // All that `find_region` gave.
 } Outcome;
