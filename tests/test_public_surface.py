@@ -81,6 +81,8 @@ def test_every_route_answers_and_every_metric_is_there():
             assert server.call(path).status == 200, path
         for path, body in POSTS.items():
             assert server.call(path, body).status == 200, path
+        for path in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+            assert "only with --lora-dir" in server.refusal(path, {})[1]
         server.json(TEXT, {"prompt": "a", "max_tokens": 3, "ttft_ms": 1000})
         lines = server.call("/metrics").text.splitlines()
     assert set(METRICS) <= {line.split()[2] for line in lines if line.startswith("# TYPE")}

@@ -25,6 +25,7 @@ _SERVER: flags.Flags = {
     "step_timeout": (float, "S", "restart a worker that is stuck for this long (default: 60)"),
     "send_timeout": (float, "S", "drop a client that reads nothing for this long (default: 60)"),
     "drain_timeout": (float, "S", "how long open requests get when stopping (default: 60)"),
+    "lora_dir": (str, "DIR", "let clients load and unload the adapters in this folder"),
     "log_level": (str, "LEVEL", f"{', '.join(LOG_LEVELS)} (default: info)"),
 }
 _SEVERAL: flags.Flags = {
@@ -93,6 +94,10 @@ def read_settings(arguments: Sequence[str]) -> ServeSettings:
             "replicas are of one model, which stays loaded: give one, and neither "
             "--memory-gb nor --idle-timeout"
         )
+    if server.lora_dir is not None:
+        require(not settings.cluster, "--lora-dir", server.lora_dir, "unset with replicas")
+        is_folder = os.path.isdir(server.lora_dir)  # noqa: PTH112 (it never raises)
+        require(is_folder, "--lora-dir", server.lora_dir, "a folder that exists")
     return settings
 
 

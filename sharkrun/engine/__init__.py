@@ -11,6 +11,7 @@ The path of a request:
     stream      carries the job's deltas back to the caller's thread
 
 The loop also consults `speculation` for draft tokens, and `quarantine` after a worker has died.
+`adapters` has the names of the LoRA adapters, which may change while requests run.
 """
 
 from sharkrun.engine.api import Engine, EngineStatus, StreamedJob

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from sharkrun.bundle.files import TOKENIZER, Bundle
 from sharkrun.bundle.manifest import Manifest
+from sharkrun.engine.adapters import AdapterRef, NamedAdapters
 from sharkrun.engine.chrome_trace import ChromeTrace
 from sharkrun.engine.classification import Classification, check_labels, tokenize_labels
 from sharkrun.engine.drafters import load_drafter
@@ -84,10 +85,11 @@ class Engine:
                 observers = (*observers, self._trace)
             on_failure.pop_all()
         self._token_budget = runner.token_budget
-        self._adapter_digests = runner.adapters
         self._tokenizer = self.preprocessor.tokenizer
         self._loop = Loop(runner, self._scheduler, options.overlap, observers, drafter)
         self._supervisor = Supervisor(self._loop)
+        on_change = partial(setattr, self.preprocessor, "adapters")
+        self._adapters = NamedAdapters(bundle, self._supervisor, runner.adapters, on_change)
         atexit.register(self.close)
 
     @classmethod
@@ -109,7 +111,19 @@ class Engine:
     @property
     def adapters(self) -> list[str]:
         """The names that a request's `adapter` may have."""
-        return list(self._adapter_digests)
+        return list(self.preprocessor.adapters)
+
+    def load_adapter(
+        self, name: str, folder: str | os.PathLike[str], *, replace: bool = False
+    ) -> None:
+        """Loads a PEFT adapter while requests run. With `replace`, the name may be in use."""
+        require(isinstance(name, str), "name", name, "text")
+        self._adapters.load(name, folder, replace)
+
+    def unload_adapter(self, name: str) -> None:
+        """Refuses new requests for an adapter. Open ones finish with it, and then it is freed."""
+        require(isinstance(name, str), "name", name, "text")
+        self._adapters.unload(name)
 
     def tokenize(self, prompt: Prompt, *, raw: bool = False) -> list[int]:
         """Returns the token ids that a prompt becomes."""
@@ -239,7 +253,7 @@ class Engine:
         tokens = self.tokenize(text, raw=True)
         if len(tokens) < 2:
             raise SharkrunError("the text has only one token, and scoring needs two")
-        return self._score(tokens, context, logits, self._adapter_digest(adapter))
+        return self._score(tokens, context, logits, self._adapters.find(adapter))
 
     def stats(self) -> dict[str, int]:
         """Returns the scheduler's counts since the engine was loaded."""
@@ -440,6 +454,7 @@ class Engine:
 
     def _for_scheduler(self, request: Request, tokens: list[int], **more: Any) -> LlmRequest:
         """Translates a request into the scheduler's form, and checks that it could ever run."""
+        adapter = self._adapters.find(request.adapter)
         scheduled = LlmRequest(
             next(self._task_ids),
             tokens,
@@ -448,19 +463,16 @@ class Engine:
             tbt_ms=request.tbt_ms,
             priority=request.priority,
             user=request.user,
-            adapter=self._adapter_digest(request.adapter),
+            adapter=adapter.digest if adapter else None,
             **more,
         )
         self._scheduler.check(scheduled)
+        if adapter:
+            adapter.keep_for(scheduled)
         return scheduled
 
-    def _adapter_digest(self, adapter: str | None) -> str | None:
-        """The scheduler knows an adapter by a hash of its content, which also names its pages."""
-        self.preprocessor.check_adapter(adapter)
-        return None if adapter is None else self._adapter_digests[adapter]
-
     def _score(
-        self, tokens: list[int], context: int, logits: bool, adapter: str | None
+        self, tokens: list[int], context: int, logits: bool, adapter: AdapterRef | None
     ) -> Iterator[Score]:
         """Reads the windows in order, with enough of them started ahead to fill every step."""
         starts = iter(range(0, len(tokens) - 1, context))
@@ -474,7 +486,7 @@ class Engine:
                         tokens[start : start + context],
                         score=True,
                         arrival=time.monotonic(),
-                        adapter=adapter,
+                        adapter=adapter.digest if adapter else None,
                     )
                     windows.append(Scoring(request, start, logits))
                     self._supervisor.start([windows[-1]])

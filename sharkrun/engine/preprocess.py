@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from sharkrun.bundle.files import TEMPLATE, TOKENIZER, Bundle
@@ -51,12 +51,15 @@ class Preprocessor:
                 self.tokenizer.token_id(token)
 
     def check_adapter(self, adapter: str | None) -> None:
-        if adapter is None:
-            return
-        if not self.adapters:
-            raise SharkrunError(
-                f"there is no adapter {adapter!r:.80}: load it with --lora NAME=DIR",
-                param="adapter",
-            )
-        with blaming("adapter"):
-            require_known("adapter", [str(adapter)], self.adapters)
+        check_adapter(adapter, self.adapters)
+
+
+def check_adapter(adapter: str | None, names: Collection[str]) -> None:
+    if adapter is None:
+        return
+    if not names:
+        raise SharkrunError(
+            f"there is no adapter {adapter!r:.80}: load it with --lora NAME=DIR", param="adapter"
+        )
+    with blaming("adapter"):
+        require_known("adapter", [str(adapter)], names)

@@ -8,7 +8,9 @@ import logging
 import os
 import queue
 import threading
+from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
 
@@ -16,6 +18,7 @@ from sharkrun.engine.drafters import ModelDrafter
 from sharkrun.engine.job import Job
 from sharkrun.engine.loop import Loop
 from sharkrun.errors import ModelError, SharkrunError
+from sharkrun.runtime.lora.peft import Adapter
 from sharkrun.runtime.runner import ModelRunner, RunnerLost
 from sharkrun.scheduling import Load
 from sharkrun.system import exceptions
@@ -34,6 +37,7 @@ class Supervisor:
         self._runner: ModelRunner | None = loop.runner
         drafter = loop.speculation.drafter
         self._draft_model = drafter if isinstance(drafter, ModelDrafter) else None
+        self._adapter_refs = Counter(loop.runner.adapters.values())  # By digest.
         self._pid = os.getpid()
         self._inbox: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._stop_lock = threading.Lock()  # So that no job is posted after the stop.
@@ -59,12 +63,17 @@ class Supervisor:
         return os.getpid() != self._pid
 
     def start(self, jobs: Sequence[Job]) -> None:
-        if self.is_forked:
-            raise SharkrunError("an engine does not survive a fork: load one in each process")
-        with self._stop_lock:
-            if self.stopped:
-                raise self.stopped
-            self._inbox.put(partial(self._start, jobs))
+        self._post(partial(self._start, jobs))
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """Gives the runner an adapter between two steps, and waits. `release_adapter` undoes it."""
+        added = Future[None]()
+        self._post(partial(self._add_adapter, adapter, added))
+        added.result()
+
+    def release_adapter(self, digest: str) -> None:
+        """Takes no lock, since the garbage collector may call it."""
+        self._inbox.put(partial(self._release_adapter, digest))
 
     def cancel(self, task_id: Hashable) -> None:
         self._inbox.put(partial(self._loop.router.end, task_id))
@@ -84,6 +93,15 @@ class Supervisor:
         for each in (self._runner, self._draft_model):
             if each:
                 each.interrupt()
+
+    def _post(self, action: Callable[[], None]) -> None:
+        """Posts an action that is sure to run, or raises."""
+        if self.is_forked:
+            raise SharkrunError("an engine does not survive a fork: load one in each process")
+        with self._stop_lock:
+            if self.stopped:
+                raise self.stopped
+            self._inbox.put(action)
 
     def _stop(self, reason: SharkrunError) -> None:
         with self._stop_lock:
@@ -153,6 +171,27 @@ class Supervisor:
                 job.end(self.stopped)
         else:
             self._loop.router.start(jobs)
+
+    def _add_adapter(self, adapter: Adapter, added: Future[None]) -> None:
+        if self.stopped:
+            return added.set_exception(self.stopped)
+        try:
+            if not self._adapter_refs[adapter.digest]:
+                self._loop.runner.add_adapter(adapter)
+        except RunnerLost as loss:
+            added.set_exception(ModelError(f"the adapter was not loaded, as {loss}: try again"))
+            raise
+        except Exception as error:
+            added.set_exception(error)
+        else:
+            self._adapter_refs[adapter.digest] += 1
+            added.set_result(None)
+
+    def _release_adapter(self, digest: str) -> None:
+        self._adapter_refs[digest] -= 1
+        if not self._adapter_refs[digest] and not self.stopped:
+            del self._adapter_refs[digest]
+            self._loop.runner.remove_adapter(digest)
 
     def _fail_open_jobs(self) -> None:
         """Tells every job, even if what has stopped the engine raises again on the way."""

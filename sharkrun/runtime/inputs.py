@@ -25,7 +25,7 @@ from sharkrun.system.held_file import HeldFile
 class RunnerInputs:
     vmfb: bytes
     weights: HeldFile
-    adapters: dict[str, Adapter]  # By name.
+    adapters: dict[str, Adapter]  # By name. A `ProcessRunner` adds later ones, by digest.
     disk: DiskTier | None
     host_free: int  # Bytes of memory.
 

@@ -45,7 +45,7 @@ class ModelRunner(Protocol):
     num_pages: int
     num_side: int  # Window pages or state slots. It is 0 for a model with neither.
     num_host_pages: int
-    adapters: dict[str, str]  # From an adapter's name to its digest, which is what rows carry.
+    adapters: dict[str, str]  # From the name of each at start-up to its digest, which rows carry.
     on_loss: Callable[[], object]  # Called from another thread, after which `check` raises.
 
     def launch(
@@ -60,6 +60,12 @@ class ModelRunner(Protocol):
         There is a selection for each of the logits that the rows want. `loaded` is called from
         another thread as each load ends.
         """
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """Lets later tasks use an adapter. If it raises, the runner is as it was, or is lost."""
+
+    def remove_adapter(self, digest: str) -> None:
+        """Forgets an adapter that no later task will use."""
 
     def check(self) -> None:
         """Raises `RunnerLost` if the runner has been lost."""
@@ -96,8 +102,10 @@ class LocalRunner:
             self.is_cpu = self._devices[0].is_cpu
 
             # 3. Set aside the adapters' slots, and refuse what cannot fit before the slow part.
-            self._slots = self._allocate_slots(adapters, memories) if adapters else None
-            if self._slots:
+            self._slots = None
+            before_slots = memories
+            if adapters:
+                self._slots = self._allocate_slots(list(adapters.values()), memories)
                 memories = [self._slots.subtract_from(memory) for memory in memories]
             manifest = bundle.manifest
             self.token_budget = sizing.token_budget(manifest, options.token_budget, memories[0])
@@ -113,6 +121,7 @@ class LocalRunner:
             self._check_known_answer()
 
             # 5. Give the memory that steps do not need to the KV cache.
+            slot_bytes = [a.free - b.free for a, b in zip(before_slots, memories, strict=True)]
             if not self.is_cpu:
                 memories = self._reserve_workspace(memories)
             self.num_pages = sizing.count_pages(manifest, options, *memories)
@@ -120,6 +129,8 @@ class LocalRunner:
             self.num_side = sizing.count_side(manifest, options, self.num_pages, *memories)
             self.num_host_pages = self._count_host_pages(memories, inputs.host_free)
             self._tiers = self._allocate_kv_cache(inputs.disk)
+            self._room_for_slots = list(map(self._left_for_slots, memories, slot_bytes))
+            adapters.clear()  # The slots have them, and free each when it is removed.
             self._resources = resources.pop_all()
 
     def launch(
@@ -140,6 +151,20 @@ class LocalRunner:
         except IREE_ERRORS as error:
             raise self._explain(error, _STEP_FAILED) from error
         return partial(self._finish, wait)
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        if self._slots and self._slots.try_to_add(adapter):
+            return
+        held = self._slots.adapters if self._slots else []
+        slots = self._allocate_slots([*held, adapter], self._room_for_slots)
+        with self._explained(_STEP_FAILED):
+            self.model.synchronize()  # A step in flight may still be reading the old slots.
+        self._slots = slots
+        self.model.attach(self._tiers.device.buffers, slots.buffers)
+
+    def remove_adapter(self, digest: str) -> None:
+        assert self._slots
+        self._slots.remove(digest)
 
     def check(self) -> None:
         if self.is_cpu:
@@ -197,12 +222,12 @@ class LocalRunner:
     # The stages of `__init__`
 
     def _allocate_slots(
-        self, adapters: dict[str, Adapter], memories: list[MemoryBudget]
+        self, adapters: list[Adapter], memories: list[MemoryBudget]
     ) -> AdapterSlots:
         max_slots = self._options.max_adapters
         element = self._bundle.manifest.adapter_kind
         with self._explained("cannot allocate the adapters' slots", if_full="lower --max-adapters"):
-            return AdapterSlots(self._devices, adapters.values(), max_slots, element, memories)
+            return AdapterSlots(self._devices, adapters, max_slots, element, memories)
 
     def _load_model(self, vmfb: bytes) -> Model:
         weights = self._bundle.map_weights(self._weights)
@@ -236,6 +261,16 @@ class LocalRunner:
         return sizing.count_host_pages(
             manifest, self._options, self.num_pages, self.num_side, host_free
         )
+
+    def _left_for_slots(self, memory: MemoryBudget, slot_bytes: int) -> MemoryBudget:
+        """Returns what adapters' slots may take of a memory, so that a restart will fit too."""
+        manifest = self._bundle.manifest
+        free = sizing.free_after_pools(manifest, memory, self.num_pages, self.num_side)
+        if memory.is_host:
+            free -= sizing.host_pool_bytes(
+                manifest, self.num_host_pages, self.num_pages, self.num_side
+            )
+        return memory._replace(free=max(free + slot_bytes, 0))
 
     def _allocate_kv_cache(self, disk: DiskTier | None) -> Tiers:
         with self._explained(f"cannot allocate {self.num_pages} pages", "lower --pages"):

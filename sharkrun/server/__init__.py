@@ -11,6 +11,7 @@ The modules here handle what every protocol shares:
     models/      which backend a request's `model` names, and loading it on demand
     handler      what a route's handler is given and returns. It runs on one of the `lanes`
     backend      a model, and `metrics` about it
+    adapters     the routes that load and unload LoRA adapters
     sse          server-sent events and keep-alives
     blocks       a chat whose reply is a list of blocks, and whose messages come from a `history`
 

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from sharkrun.server import anthropic, openai, responses
+from sharkrun.server import adapters, anthropic, openai, responses
 from sharkrun.server.admission import AdmissionControl
 from sharkrun.server.backend import Backend
 from sharkrun.server.endpoint import PostResponse
@@ -44,9 +44,15 @@ def build_for_catalog(
     check_names(catalog.listings())
     names = [each.name for each in catalog.listings()]
     app = FastAPI(openapi_url=None, redirect_slashes=False)
-    state = ServerState(catalog, AdmissionControl(names, options.max_queue, max_requests))
+    admission = AdmissionControl(names, options.max_queue, max_requests)
+    state = ServerState(catalog, admission, may_load_adapters=options.lora_dir is not None)
     store = responses.ResponseStore()
     post_routes = POST_ROUTES | responses.post_routes(store)
+    if options.lora_dir is None:
+        for path in adapters.PATHS:
+            _add_route(app, "POST", path, adapters.refusal)
+    else:
+        post_routes |= adapters.post_routes(catalog, options.lora_dir)
     for path, route in post_routes.items():
         _add_route(app, "POST", path, partial(PostResponse, state, path, route))
     page_paths = add_page_routes(app)

@@ -1,5 +1,7 @@
 """What the server needs of the model, and the backend that has one engine on this machine."""
 
+import os
+import threading
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -70,6 +72,8 @@ class Local:
         self.metrics = Metrics(model, options, instruments)
         self.engine = Engine(bundle, options, self.metrics)
         self.metrics.engine = self.engine
+        self.adapter_folders = dict(options.lora)  # By name. Replaced whole, for other threads.
+        self._adapter_lock = threading.Lock()
         self._max_stall_seconds = options.step_timeout / 2
         self.preprocessor = self.engine.preprocessor
 
@@ -92,6 +96,16 @@ class Local:
 
     def start(self, jobs: Sequence[StreamedJob]) -> None:
         self.engine.start(jobs)
+
+    def load_adapter(self, name: str, folder: str | os.PathLike[str], replace: bool) -> None:
+        with self._adapter_lock:
+            self.engine.load_adapter(name, folder, replace=replace)
+            self.adapter_folders = {**self.adapter_folders, name: folder}
+
+    def unload_adapter(self, name: str) -> None:
+        with self._adapter_lock:
+            self.engine.unload_adapter(name)
+            self.adapter_folders = {k: v for k, v in self.adapter_folders.items() if k != name}
 
     def abort(self) -> None:
         self.engine.abort()

@@ -86,8 +86,8 @@ class PostResponse(Response):
                 self._record.load_seconds = time.monotonic() - start
                 self._backend = backend
                 result = await state.run_handler(self._route, backend, data, cost)
-                if isinstance(result, str):
-                    return Response(result, media_type="application/json")
+                if isinstance(result, Response):
+                    return result
                 self._record.follow(result)
                 return await result.respond(model, send)
 

@@ -1,8 +1,8 @@
 """The contract between the shared request handling and a protocol's POST routes.
 
 A handler runs on a pool thread. It checks the body's fields, and raises `SharkrunError` to refuse
-them. It returns the JSON to answer with, or a `ParsedRequest` if the model has to run.
-Long work in it calls `cancellation.checkpoint`, and so stops if the client leaves.
+them. It returns JSON or a `Response` to answer with, or a `ParsedRequest` if the model has to
+run. Long work in it calls `cancellation.checkpoint`, and so stops if the client leaves.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ class ParsedRequest(Protocol):
         """Returns the token counts so far, for the log."""
 
 
-Handler = Callable[[Backend, Fields], ParsedRequest | Json]
+Handler = Callable[[Backend, Fields], ParsedRequest | Json | Response]
 
 
 class Route(NamedTuple):
@@ -51,6 +51,7 @@ class Route(NamedTuple):
     error_json: Callable[[ApiError], Json] = ApiError.to_json
     # Whether a model is of the kind for this route. The first that is takes a request with no name.
     serves: Callable[[Manifest], bool] = lambda _: True
+    model_field: str = "model"  # The field that names the model, or one of its adapters.
 
 
 @contextmanager

@@ -19,6 +19,7 @@ class ServerOptions:
     served_model_name: str | None = None
     memory_gb: float | None = None
     idle_timeout: float | None = None
+    lora_dir: str | None = None
     log_level: str = "info"
     max_queue: int = 2048
     send_timeout: float = 60

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
+from fastapi import Response
+
 from sharkrun.bundle.manifest import Manifest
 from sharkrun.server import body
 from sharkrun.server.admission import AdmissionControl
@@ -26,7 +28,13 @@ class Cost(NamedTuple):
 class ServerState:
     """Holds the models, the admission limits, and the threads on which handlers run."""
 
-    def __init__(self, catalog: Catalog, admission: AdmissionControl) -> None:
+    def __init__(
+        self, catalog: Catalog, admission: AdmissionControl, may_load_adapters: bool
+    ) -> None:
+        first, *others = catalog.listings()
+        # With nothing to choose between, any name will do. Otherwise a name that is misspelt, or
+        # whose adapter has been unloaded, must not go unnoticed.
+        self._checks_names = bool(others or first.adapters or may_load_adapters)
         self.catalog = catalog
         self.admission = admission
         self._measuring_lanes = Lanes()
@@ -36,7 +44,7 @@ class ServerState:
 
     def find(self, name: object, serves: Callable[[Manifest], bool] = lambda _: True) -> Target:
         """Looks up a `model`, which may be None."""
-        return find(self.catalog.listings(), name, serves)
+        return find(self.catalog.listings(), name if self._checks_names else None, serves)
 
     async def measure(self, route: Route, data: bytes) -> Cost:
         """Parses a body to find its cost.
@@ -46,7 +54,7 @@ class ServerState:
 
         def find_cost() -> Cost:
             fields = body.parse(data)
-            target = self.find(fields.get("model"), route.serves)
+            target = self.find(fields.get(route.model_field), route.serves)
             return Cost(target, route.count_sequences(fields), route.is_slow(fields))
 
         if len(data) <= SIZE_CLASSES[0]:
@@ -55,16 +63,20 @@ class ServerState:
 
     async def run_handler(
         self, route: Route, backend: Backend, data: bytes, cost: Cost
-    ) -> ParsedRequest | str:
+    ) -> ParsedRequest | Response:
         """Calls a route's handler, off the event loop. JSON comes back encoded."""
         lanes = self._slow_lanes if cost.is_slow else self._plain_lanes
         size = len(data) + (cost.num_sequences - 1) * _BYTES_A_SEQUENCE
         return await lanes.run(size, partial(_handle, route, backend, data, cost.target))
 
 
-def _handle(route: Route, backend: Backend, data: bytes, target: Target) -> ParsedRequest | str:
+def _handle(
+    route: Route, backend: Backend, data: bytes, target: Target
+) -> ParsedRequest | Response:
     fields = body.parse(data)
     if target.adapter:
         fields["adapter"] = target.adapter
     result = route.handler(backend, fields)
-    return body.encode_large(result) if isinstance(result, dict) else result
+    if isinstance(result, dict):
+        return Response(body.encode_large(result), media_type="application/json")
+    return result

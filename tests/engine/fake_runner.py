@@ -44,6 +44,7 @@ class FakeRunner:
         self.calls = []  # "launch" and "wait", in order.
         self.tasks = []
         self.is_closed = False
+        self.adapters = {}
         self.on_loss = lambda: None
         self._dies_at = dies_at
         self._can_restart = can_restart

@@ -143,16 +143,17 @@ def free_after_pools(
     return memory.free - weight_bytes(manifest, memory.devices) - pools
 
 
+def host_pool_bytes(manifest: Manifest, num_host_pages: int, num_pages: int, num_side: int) -> int:
+    """Returns the bytes of the host tier, with its share of any side pool."""
+    host_side = host_share(num_side, PoolSize(num_pages, num_host_pages))
+    return pool_bytes(manifest, range(MAX_DEVICES), num_host_pages, host_side)
+
+
 def count_host_pages(
     manifest: Manifest, options: EngineOptions, num_pages: int, num_side: int, free: int
 ) -> int:
     """Checks the host pages asked for. By default, swapping gets `num_pages`, or half of `free`."""
-
-    def is_too_many(count: int) -> bool:
-        host_side = host_share(num_side, PoolSize(num_pages, count))
-        return pool_bytes(manifest, range(MAX_DEVICES), count, host_side) > free
-
-    most = _most_pages(is_too_many)
+    most = _most_pages(lambda count: host_pool_bytes(manifest, count, num_pages, num_side) > free)
     if options.host_pages is None:
         return min(num_pages, most // 2) if options.preempt == "swap" else 0
     if options.host_pages > most:

@@ -3,12 +3,14 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from sharkrun.bundle.files import Bundle
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.devices.copies import Copier
-from sharkrun.runtime.devices.device import Device, DeviceArray
+from sharkrun.runtime.devices.device import ELEMENT_BYTES, Device, DeviceArray
 from sharkrun.runtime.devices.gpu_memory import MemoryBudget
+from sharkrun.runtime.lora.layout import AdapterShard
 from sharkrun.runtime.lora.peft import Adapter, BundleTooOld, read_adapter
 from sharkrun.runtime.options import EngineOptions
 
@@ -33,6 +35,17 @@ def read_adapters(bundle: Bundle, options: EngineOptions) -> dict[str, Adapter]:
     return adapters
 
 
+class _SlotSize(NamedTuple):
+    """The bytes of a slot's two parts, as in `AdapterShard`."""
+
+    entries: int
+    matrices: int
+
+    @staticmethod
+    def of(shard: AdapterShard) -> "_SlotSize":
+        return _SlotSize(shard.entries.nbytes, shard.matrices.nbytes)
+
+
 class AdapterSlots:
     """A least-recently-used cache of adapters on the devices. Any slot fits the largest adapter.
 
@@ -47,20 +60,40 @@ class AdapterSlots:
         element: str,
         memories: Sequence[MemoryBudget],
     ) -> None:
-        self._shards = {each.digest: each.shards for each in adapters}
+        self._adapters = {each.digest: each for each in adapters}
         self._copiers = [Copier(device) for device in devices]
-        self._largest = [  # For each device.
-            max(shards, key=lambda shard: shard.matrices.size)
-            for shards in zip(*self._shards.values(), strict=True)
+        self._sizes = [  # Of a slot, on each device.
+            _SlotSize.of(max(shards, key=lambda shard: shard.matrices.size))
+            for shards in zip(*(each.shards for each in self.adapters), strict=True)
         ]
-        self._num_slots = min(len(self._shards), max_slots)
+        self._num_slots = min(len(self._adapters), max_slots)
+        self._max_slots = max_slots
         self._check_fit(memories)
         self.buffers: list[DeviceArray] = []  # Each device's entries, and then its matrices.
-        for device, largest in zip(devices, self._largest, strict=True):
-            self.buffers.append(device.allocate((self._num_slots, largest.entries.size), "i32"))
-            self.buffers.append(device.allocate((self._num_slots, largest.matrices.size), element))
+        for device, size in zip(devices, self._sizes, strict=True):
+            for num_bytes, kind in ((size.entries, "i32"), (size.matrices, element)):
+                shape = self._num_slots, num_bytes // ELEMENT_BYTES[kind]
+                self.buffers.append(device.allocate(shape, kind))
         self._assigned: OrderedDict[str, int] = OrderedDict()  # Least recently used first.
         self._contents: list[str | None] = [None] * self._num_slots
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        return list(self._adapters.values())
+
+    def try_to_add(self, adapter: Adapter) -> bool:
+        """Adds an adapter, unless it needs more slots than these, or larger ones."""
+        pairs = zip(adapter.shards, self._sizes, strict=True)
+        if any(shard.matrices.nbytes > size.matrices for shard, size in pairs):
+            return False
+        if self._num_slots < min(len(self._adapters) + 1, self._max_slots):
+            return False
+        self._adapters[adapter.digest] = adapter
+        return True
+
+    def remove(self, digest: str) -> None:
+        """Frees an adapter's host memory. Its slot stays until it is the least recently used."""
+        del self._adapters[digest]
 
     def assign(self, digests: Iterable[str]) -> dict[str, int]:
         """Chooses a slot for each adapter. One that has a slot keeps it."""
@@ -84,13 +117,11 @@ class AdapterSlots:
         for digest, slot in slots.items():
             if self._contents[slot] == digest:
                 continue
-            for device, shard in enumerate(self._shards[digest]):
+            for device, shard in enumerate(self._adapters[digest].shards):
                 buffers = self.buffers[2 * device : 2 * device + 2]
                 writes = [
-                    ((buffer, slot * largest.nbytes, array.nbytes), array)
-                    for buffer, largest, array in zip(
-                        buffers, self._largest[device], shard, strict=True
-                    )
+                    ((buffer, slot * size, array.nbytes), array)
+                    for buffer, size, array in zip(buffers, self._sizes[device], shard, strict=True)
                 ]
                 self._copiers[device].copy(writes)
             self._contents[slot] = digest
@@ -100,7 +131,7 @@ class AdapterSlots:
         return memory._replace(free=memory.free - self._num_slots * self._slot_bytes(memory))
 
     def _check_fit(self, memories: Sequence[MemoryBudget]) -> None:
-        widest = max(shard.matrices.nbytes for shard in self._largest)
+        widest = max(size.matrices for size in self._sizes)
         most = min(
             min(memory.free // self._slot_bytes(memory), memory.max_buffer // widest)
             for memory in memories
@@ -112,8 +143,4 @@ class AdapterSlots:
             )
 
     def _slot_bytes(self, memory: MemoryBudget) -> int:
-        return sum(
-            shard.entries.nbytes + shard.matrices.nbytes
-            for device, shard in enumerate(self._largest)
-            if device in memory.devices
-        )
+        return sum(sum(size) for device, size in enumerate(self._sizes) if device in memory.devices)

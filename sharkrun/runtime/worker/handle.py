@@ -13,11 +13,21 @@ from dataclasses import replace
 from sharkrun.bundle.files import Bundle
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.inputs import RunnerInputs
+from sharkrun.runtime.lora.peft import Adapter
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.runner import RunnerLost
 from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.runtime.worker import worker_main
-from sharkrun.runtime.worker.messages import Failure, LoadDone, LogLine, Ready, Step
+from sharkrun.runtime.worker.messages import (
+    AdapterAdded,
+    AddAdapter,
+    Failure,
+    LoadDone,
+    LogLine,
+    Ready,
+    RemoveAdapter,
+    Step,
+)
 from sharkrun.runtime.worker.page_tables import TableSender
 from sharkrun.runtime.worker.progress import Silence, WorkEstimate
 from sharkrun.scheduling import LlmTask, Load
@@ -50,6 +60,7 @@ class WorkerHandle:
         self._window_tables = TableSender(2 * options.max_sequences)
         self._estimate = WorkEstimate(bundle.manifest)
         self._answers: queue.SimpleQueue[Ready | Outcome | RunnerLost] = queue.SimpleQueue()
+        self._adapter_answers: queue.SimpleQueue[AdapterAdded | RunnerLost] = queue.SimpleQueue()
         self._loads: dict[int, tuple[Load, Callable[[Load, int], None]]] = {}
         self._load_numbers = itertools.count()
         self._owed_products: deque[int] = deque()  # For each task in flight.
@@ -97,6 +108,20 @@ class WorkerHandle:
         assert isinstance(outcome, Outcome)
         return outcome
 
+    def add_adapter(self, adapter: Adapter) -> None:
+        if self.loss:
+            raise self.loss
+        self._owed_products.append(0)  # So that the watchdog expects an answer.
+        self._send(AddAdapter(adapter))
+        answer = self._adapter_answers.get()
+        if isinstance(answer, RunnerLost):
+            raise answer
+        if answer.problem:
+            raise SharkrunError(answer.problem)
+
+    def remove_adapter(self, digest: str) -> None:
+        self._send(RemoveAdapter(digest))
+
     def close(self) -> None:
         """Asks the worker to exit, and gives it time to finish writing to the disk."""
         self._send(None)
@@ -130,10 +155,11 @@ class WorkerHandle:
         loss.__cause__ = failure.cause if failure else None
         self.loss = loss
         self._answers.put(loss)
+        self._adapter_answers.put(loss)
         self._ended.set()
         self.on_loss()
 
-    def _handle(self, message: LogLine | Ready | LoadDone | Outcome) -> None:
+    def _handle(self, message: LogLine | Ready | LoadDone | Outcome | AdapterAdded) -> None:
         if isinstance(message, LogLine):
             _log.log(message.level, "%s", message.text)
             return
@@ -141,6 +167,10 @@ class WorkerHandle:
         if isinstance(message, LoadDone):
             load, loaded = self._loads.pop(message.number)
             loaded(load, message.num_pages)
+            return
+        if isinstance(message, AdapterAdded):
+            self._owed_products.popleft()
+            self._adapter_answers.put(message)
             return
         if isinstance(message, Ready):
             self._ready = message

@@ -3,6 +3,8 @@
     to the worker                       from the worker
     (bundle, options, inputs), once     `Ready`
     `Step`                              an `Outcome`, and a `LoadDone` for each load
+    `AddAdapter`                        `AdapterAdded`, in its turn among the outcomes
+    `RemoveAdapter`                     nothing
     None, to close                      nothing: it exits
 
 At any time the worker may send a `LogLine`, or a `Failure` if it is about to exit.
@@ -11,6 +13,7 @@ At any time the worker may send a `LogLine`, or a `Failure` if it is about to ex
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from sharkrun.runtime.lora.peft import Adapter
 from sharkrun.runtime.selection import Selection
 from sharkrun.runtime.worker.page_tables import TableUpdate
 from sharkrun.scheduling import LlmTask
@@ -23,6 +26,18 @@ class Step(NamedTuple):
     selections: Sequence[Selection]
     wants_logits: bool
     load_numbers: list[int]
+
+
+class AddAdapter(NamedTuple):
+    adapter: Adapter
+
+
+class RemoveAdapter(NamedTuple):
+    digest: str
+
+
+class AdapterAdded(NamedTuple):
+    problem: str | None  # Why it was not.
 
 
 class Ready(NamedTuple):

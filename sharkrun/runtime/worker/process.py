@@ -13,6 +13,7 @@ from dataclasses import replace
 from sharkrun.bundle.files import Bundle
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.inputs import open_inputs
+from sharkrun.runtime.lora.peft import Adapter
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.runner import LocalRunner, ModelRunner
 from sharkrun.runtime.selection import Outcome, Selection
@@ -69,6 +70,17 @@ class ProcessRunner:
         """Sends a task to the worker, and returns the call that waits for its outcome."""
         self._worker.launch(task, selections, wants_logits, loaded)
         return self._worker.receive
+
+    def add_adapter(self, adapter: Adapter) -> None:
+        """Keeps a copy, from which a restarted worker gets it."""
+        self._worker.add_adapter(adapter)
+        self._inputs.adapters[adapter.digest] = adapter
+
+    def remove_adapter(self, digest: str) -> None:
+        self._worker.remove_adapter(digest)
+        adapters = self._inputs.adapters
+        for name in [name for name, each in adapters.items() if each.digest == digest]:
+            del adapters[name]
 
     def check(self) -> None:
         if self._worker.loss:

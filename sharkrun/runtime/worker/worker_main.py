@@ -15,7 +15,16 @@ from typing import NoReturn
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.runner import LocalRunner
 from sharkrun.runtime.selection import Outcome
-from sharkrun.runtime.worker.messages import Failure, LoadDone, LogLine, Ready, Step
+from sharkrun.runtime.worker.messages import (
+    AdapterAdded,
+    AddAdapter,
+    Failure,
+    LoadDone,
+    LogLine,
+    Ready,
+    RemoveAdapter,
+    Step,
+)
 from sharkrun.runtime.worker.page_tables import TableReceiver
 from sharkrun.scheduling import Load
 from sharkrun.system import exceptions, subprocesses
@@ -42,8 +51,14 @@ class _Server:
             )
         )
         waiter = SerialExecutor("sharkrun-step")
-        while step := self._connection.recv():
-            waiter.submit(partial(self._send_outcome, self._launch(runner, step)))
+        while message := self._connection.recv():
+            if isinstance(message, Step):
+                waiter.submit(partial(self._send_outcome, self._launch(runner, message)))
+            elif isinstance(message, AddAdapter):
+                waiter.submit(partial(self.send, _add_adapter(runner, message)))
+            else:
+                assert isinstance(message, RemoveAdapter)
+                runner.remove_adapter(message.digest)
         waiter.close()
         runner.close()
 
@@ -86,6 +101,14 @@ class _LogToParent(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self._server.send(LogLine(record.levelno, record.getMessage()))
+
+
+def _add_adapter(runner: LocalRunner, message: AddAdapter) -> AdapterAdded:
+    try:
+        runner.add_adapter(message.adapter)
+    except SharkrunError as error:
+        return AdapterAdded(str(error))
+    return AdapterAdded(None)
 
 
 def _portable(error: BaseException) -> BaseException:

@@ -140,7 +140,7 @@ class _Sizer:
         num_host_pages = options.host_pages
         if num_host_pages is None:
             num_host_pages = num_pages if options.preempt == "swap" else 0
-        pools[HOST] += pools.total() * num_host_pages // num_pages
+        pools[HOST] += sizing.host_pool_bytes(manifest, num_host_pages, num_pages, num_side)
         if draft := self._draft:
             page_bytes = sizing.page_bytes(draft) + sizing.side_bytes(draft)
             pools[next(iter(self._memories))] += page_bytes * num_tokens // draft.page_size

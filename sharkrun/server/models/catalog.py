@@ -52,20 +52,10 @@ class Catalog(Protocol):
         """Returns what the page shows of a model."""
 
 
-def find(
-    listings: Sequence[Listing],
-    name: object,
-    serves: Callable[[Manifest], bool] = lambda _: True,
-    is_strict: bool = False,
-) -> Target:
-    """Looks up a request's `model`. With none, it is the first model that the route `serves`.
-
-    Where there is nothing to choose between, any name will do, unless `is_strict`.
-    """
-    first = listings[0]
-    has_choice = is_strict or len(listings) > 1 or first.adapters
-    if name is None or not has_choice:
-        return Target(next((each for each in listings if serves(each.manifest)), first).name)
+def find(listings: Sequence[Listing], name: object, serves: Callable[[Manifest], bool]) -> Target:
+    """Looks up a request's `model`. With none, it is the first model that the route `serves`."""
+    if name is None:
+        return Target(next((each for each in listings if serves(each.manifest)), listings[0]).name)
     for each in listings:
         if name == each.name:
             return Target(each.name)

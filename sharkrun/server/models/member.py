@@ -5,7 +5,9 @@ import logging
 import time
 from asyncio import Future
 from contextlib import ExitStack
+from dataclasses import replace
 
+from sharkrun.errors import ModelError, SharkrunError
 from sharkrun.server.backend import Local
 from sharkrun.server.instruments import Instruments
 from sharkrun.server.models.budget import SizedModel
@@ -32,10 +34,12 @@ class Member:
         self.num_loads = 0
         self.instruments = Instruments(self.name)
         self._model = model
+        self._adapter_folders = dict(model.spec.options.lora)  # As of the last unload.
 
     def listing(self) -> Listing:
         spec = self._model.spec
-        adapters = list(spec.options.lora)
+        backend = self.backend
+        adapters = list(backend.adapter_folders if backend else self._adapter_folders)
         return Listing(self.name, spec.bundle.manifest, self._model.capacity, adapters, self.state)
 
     def idle_since(self) -> float | None:
@@ -60,9 +64,12 @@ class Member:
         start = time.monotonic()
         spec = self._model.spec
         with ExitStack() as on_failure:
-            backend = Local(spec.bundle, spec.options, self.name, self.instruments)
+            backend = Local(
+                spec.bundle, replace(spec.options, lora={}), self.name, self.instruments
+            )
             on_failure.enter_context(backend.engine)
             backend.preprocessor.tokenizer.spell(0)  # Builds the vocabulary before any stream.
+            self._load_adapters(backend)
             on_failure.pop_all()
         _log.info("Loaded %s in %.1f s", self.name, time.monotonic() - start)
         return backend
@@ -71,6 +78,17 @@ class Member:
         """Closes the engine, which writes its last pages to the disk cache, and frees it."""
         assert self.backend
         self.backend.engine.close()
+        self._adapter_folders = self.backend.adapter_folders
         self.backend = None
         gc.collect()  # The engine's parts refer to each other.
         host.release_freed_memory()
+
+    def _load_adapters(self, backend: Local) -> None:
+        """Reads them from their folders again. One that is gone does not keep its model down."""
+        for name, folder in self._adapter_folders.items():
+            try:
+                backend.load_adapter(name, folder, replace=False)
+            except SharkrunError as error:
+                if isinstance(error, ModelError) or backend.stopped:  # It is not at fault.
+                    raise
+                _log.error("%s goes on without the adapter %s: %s", self.name, name, error)
