@@ -39,6 +39,7 @@ _IMPORTS = {
 # IREE uses this for work whose shapes are all static. Python cannot take it over: it is variadic.
 _INDIRECT_EXECUTE = "hal.device.queue.execute.indirect"
 _GATHER_CONVENTION = "0rIrrrrrrr_v"
+_LOAD_CONVENTION = "0rIrrrIiirrr_r"
 
 
 class Module:
@@ -63,8 +64,11 @@ class Module:
             modules.append(iree.create_io_parameters_module(instance, provider))
         else:
             self._imports.uploader = WeightUploader(self.hal, parameters)
-            gather = {"gather": (_GATHER_CONVENTION, _Imports.gather)}
-            modules.append(_python_module("io_parameters", self._imports, gather))
+            uploads = {
+                "gather": (_GATHER_CONVENTION, _Imports.gather),
+                "load": (_LOAD_CONVENTION, _Imports.load),
+            }
+            modules.append(_python_module("io_parameters", self._imports, uploads))
         try:
             self._context = self._call_vm(iree.VmContext, instance, [*modules, self._module])
         finally:
@@ -143,6 +147,10 @@ class _Imports:
     def gather(self, *arguments: Any) -> None:
         assert self.uploader
         self._noting_errors(self.uploader.gather, *arguments)
+
+    def load(self, *arguments: Any) -> iree.VmRef:
+        assert self.uploader
+        return self._noting_errors(self.uploader.load, *arguments)
 
     def _noting_errors(self, function: Callable[..., Any], *arguments: Any) -> Any:
         try:

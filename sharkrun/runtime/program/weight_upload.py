@@ -5,7 +5,7 @@ one while the other is being copied.
 """
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import iree.runtime as iree
@@ -33,21 +33,48 @@ class WeightUploader:
     def gather(self, *arguments: Any) -> None:
         """IREE's `io_parameters.gather`: copies parts of named tensors into one device buffer."""
         device_reference, _, wait, signal, _, target, *tables = arguments
+        buffer = target.deref(iree.HalBuffer)
+        writes = ((data, buffer, offset) for data, offset in self._parts(*tables))
+        self._upload(self._hal.owner(device_reference), wait, signal, writes)
+
+    def load(self, *arguments: Any) -> iree.VmRef:
+        """IREE's `io_parameters.load`: gives each tensor a buffer of its own, and lists them.
+
+        The compiler uses it for a tensor that shares its allocation with no other.
+        """
+        device_reference, _, wait, signal, _, _, memory_type, usage, *tables = arguments
         device = self._hal.owner(device_reference)
+        writes = [
+            (data, device.hal.allocator.allocate_buffer(memory_type, usage, len(data)), 0)
+            for data, _ in self._parts(*tables)
+        ]
+        self._upload(device, wait, signal, writes)
+        buffers = iree.VmVariantList(len(writes))
+        for _, buffer, _ in writes:
+            buffers.push_ref(buffer)
+        return buffers.ref
+
+    def _upload(
+        self,
+        device: Device,
+        wait: iree.VmRef,
+        signal: iree.VmRef,
+        writes: Iterable[tuple[memoryview, iree.HalBuffer, int]],
+    ) -> None:
         if device not in self._staging:
             self._staging[device] = _Staging(device, self._staging_bytes)
         staging = self._staging[device]
         if fence := wait.deref(iree.HalFence, True):
             fence.wait()
-        names, text, spans = (bytes(table.deref(iree.VmBuffer)) for table in tables)
-        for data, offset in self._parts(names, text, spans):
-            staging.write(data, target.deref(iree.HalBuffer), offset)
+        for data, buffer, offset in writes:
+            staging.write(data, buffer, offset)
         staging.flush()
         device.wait(device.num_submitted)
         signal.deref(iree.HalFence).signal()
 
-    def _parts(self, names: bytes, text: bytes, spans: bytes) -> Iterator[tuple[memoryview, int]]:
+    def _parts(self, *tables: iree.VmRef) -> Iterator[tuple[memoryview, int]]:
         """Yields each part's bytes, and their offset in the target."""
+        names, text, spans = (bytes(table.deref(iree.VmBuffer)) for table in tables)
         for (first, size), span in zip(
             _NAME.iter_unpack(names), _SPAN.iter_unpack(spans), strict=True
         ):
