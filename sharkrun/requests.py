@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from sharkrun.errors import SharkrunError, require, require_integer, require_known, require_number
 
@@ -223,6 +223,14 @@ class Request:
         if given.keys() & CONSTRAINTS:  # It takes the place of a default of any kind.
             given = dict.fromkeys(CONSTRAINTS) | given
         return cls(prompt, replace(sampling or Sampling(), **given), **settings)
+
+
+class PoolingInput(NamedTuple):
+    """One input of an embedder or a reranker, as tokens."""
+
+    tokens: list[int]
+    second: int = 0  # Where the tokens of type 1 start, or 0 if there are none.
+    first_pooled: int = 0  # The tokens before it are a prompt, which pooling leaves out.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,7 @@ _SOURCES = (
     "scripts/gpu_check/*.py",
     "tests/support.py",
     "tests/families.py",
+    "tests/pooling_models.py",
     "tests/export/kernels/cases.py",
     "tests/export/kernels/checks.py",
     "tests/export/kernels/encoder_cases.py",

@@ -6,13 +6,13 @@ import hashlib
 import json
 import types
 import typing
-from dataclasses import MISSING, asdict, dataclass, fields, is_dataclass
+from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 from sharkrun.bundle.signature import CACHE_ELEMENTS, MAX_TOKENS
 from sharkrun.errors import SharkrunError, require
-from sharkrun.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec
+from sharkrun.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, keeps_nothing
 from sharkrun.system.files import read_object
 
 FORMAT = "sharkrun-bundle"
@@ -105,11 +105,29 @@ class Work:
 
 @dataclass(frozen=True)
 class KnownAnswer:
-    """Some columns of the logits after each of the last few tokens, by the torch definition."""
+    """Some columns of the logits after each of the last few tokens, by the torch definition.
+
+    A pooling model's "logits" are its vectors for the sequences that end at those tokens.
+    """
 
     tokens: list[int]
     columns: list[int]
     logits: list[list[float]]
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """How an embedder or a reranker is used. Its module gives `width` numbers for each input."""
+
+    task: str  # embed or rerank
+    width: int
+    dimensions: int = 0  # How many of them an embedding keeps by default.
+    is_normalised: bool = False
+    has_sigmoid: bool = False  # A score is the sigmoid of the module's number.
+    prompts: dict[str, str] = field(default_factory=dict)  # By name.
+    default_prompt: str = ""
+    pools_prompt: bool = True
+    template_variables: dict[str, Any] | None = None  # If set, inputs go through the chat template.
 
 
 @dataclass(frozen=True)
@@ -147,6 +165,22 @@ class Manifest:
     scratch_bytes: int = 0  # The most that a kernel takes in one workgroup. 0 before version 4.
     max_step_tokens: int = MAX_TOKENS  # Lower where a GPU's grid has several rows for each token.
     response_template: dict[str, Any] | None = None  # The checkpoint's, from version 5.
+    pooling: Pooling | None = None  # None for a model that generates.
+
+    @property
+    def task(self) -> str:
+        """What the model is for: "generate", "embed" or "rerank"."""
+        return self.pooling.task if self.pooling else "generate"
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether it computes a sequence in one step, and has no KV cache."""
+        return keeps_nothing(self.cache_specs)
+
+    @property
+    def output_width(self) -> int:
+        """The numbers that the module gives for each pick: logits, or a pooled vector."""
+        return self.pooling.width if self.pooling else self.vocab_size
 
     @property
     def num_devices(self) -> int:
@@ -155,7 +189,7 @@ class Manifest:
     @property
     def has_history(self) -> bool:
         """Whether the module keeps each page's tokens, and so applies penalties itself."""
-        return self.signature_version > 1
+        return self.signature_version > 1 and not self.pooling
 
     @property
     def window(self) -> int:

@@ -36,14 +36,20 @@ with zeros to multiples of 16.
 With several devices, `index` and `adapters` come once for each, and are on it, as its cache buffers
 are. Everything else is on the first.
 
+An embedder or a reranker has only `prefill`, and no `history`. Its last table is
+
+    segments  [P, Segment]  for each pick; an encoder has a pick for each row
+
+It ignores the sampling tables, and returns an f32 vector for each pick and then its cache buffers.
+
 Two more entry points measure the device. `read` adds up i32 [N, READ_WORDS], and `multiply` does
 PROBE_ROUNDS rounds of products for each of f32 [N].
 """
 
 from enum import IntEnum
 
-VERSION = 3
-RUNNABLE_VERSIONS = (1, 2, VERSION)
+VERSION = 4
+RUNNABLE_VERSIONS = (1, 2, 3, VERSION)
 ENTRY_POINTS = ("prefill", "decode")
 ADAPTED = "_adapted"
 BAND = 4  # Tokens with the same adapter that a LoRA kernel takes at once.
@@ -117,6 +123,13 @@ class Penalty(IntEnum):
     PRESENCE = 1  # f32: then subtracted, if the token comes after the prompt.
     FREQUENCY = 2  # f32: subtracted for each time that it does.
     PROMPT_LENGTH = 3  # 0 turns the penalties off.
+
+
+class Segment(IntEnum):
+    """The columns of `segments`, which are positions in a pick's sequence."""
+
+    SECOND = 0  # Where the tokens of type 1 start, or 0 if there are none.
+    FIRST_POOLED = 1
 
 
 class Entry(IntEnum):

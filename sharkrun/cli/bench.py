@@ -45,6 +45,7 @@ def run(arguments: Sequence[str]) -> int:
         raise SharkrunError("--profile is for CPU bundles: the GPU check times a card's kernels")
 
     with Engine(bundle, options) as engine:
+        engine.preprocessor.require_task("generate")
         jobs = [job for job in JOBS if _fits(job, engine, options.prefix_cache)]
         if not jobs:
             raise SharkrunError(f"the shortest job needs room for {JOBS[0].length} tokens")

@@ -50,6 +50,7 @@ def run(arguments: Sequence[str]) -> int:
     turns: Messages = []
     status = 0
     with flags.load_engine(parsed) as engine:
+        engine.preprocessor.require_task("generate")
         # Fail now, and not after the first message, if the model has no chat template.
         engine.tokenize([*system, {"role": "user", "content": "?"}])
         for text in _user_messages():

@@ -7,12 +7,12 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 
 import sharkrun
-from sharkrun import Engine, Request
+from sharkrun import Request
 from sharkrun.bundle.files import IREE_VERSION
 from sharkrun.cli import flags
 from sharkrun.cli.progress import Bar
@@ -34,6 +34,7 @@ other commands, each with its own --help:
   export        compile a model into a bundle
   chat          talk to a model
   serve         serve it through OpenAI's API
+  embed         write a vector for each text
   perplexity    score a text
   bench         time a bundle
   inspect       describe a bundle
@@ -60,8 +61,8 @@ def run(arguments: Sequence[str]) -> int:
 
     with flags.load_engine(parsed) as engine:
         start = time.perf_counter()
-        with _bar(parsed) or nullcontext() as bar:
-            status = _write_all(_start_ahead(engine, entries), parsed.json, bar)
+        with progress_bar(parsed) or nullcontext() as bar:
+            status = _write_all(start_ahead(engine.stream, entries), parsed.json, bar)
         if parsed.stats:
             say(json.dumps(engine.stats() | {"seconds": round(time.perf_counter() - start, 4)}))
     return status
@@ -94,7 +95,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     return parsed
 
 
-def _bar(parsed: argparse.Namespace) -> Bar | None:
+def progress_bar(parsed: argparse.Namespace) -> Bar | None:
     """Returns a progress bar, if there are prompt files and a terminal to draw it on."""
     is_typed = "-" in parsed.prompts and sys.stdin.isatty()
     if not parsed.prompts or parsed.no_progress or is_typed or not can_redraw():
@@ -107,7 +108,7 @@ def _bar(parsed: argparse.Namespace) -> Bar | None:
     return Bar("prompts", total) if total > 1 else None
 
 
-def _start_ahead(engine: Engine, entries: Iterable[Entry]) -> Iterator[_Started]:
+def start_ahead(start: Callable[[Request], Stream], entries: Iterable[Entry]) -> Iterator[_Started]:
     """Starts each request, and yields them in order.
 
     A thread reads the input, so that answers are written while more of it is still to come.
@@ -118,7 +119,7 @@ def _start_ahead(engine: Engine, entries: Iterable[Entry]) -> Iterator[_Started]
         try:
             for where, read_request in entries:
                 try:
-                    started.put((where, engine.stream(read_request())))
+                    started.put((where, start(read_request())))
                 except SharkrunError as error:
                     started.put((where, error))
             started.put(None)

@@ -54,6 +54,23 @@ def _side_pool(manifest: Manifest) -> dict[str, str]:
     return {"state": f"{size} for each sequence or snapshot"} if manifest.has_state else {}
 
 
+def _cache(manifest: Manifest) -> str:
+    size = page_bytes(manifest) / 1024
+    return f"{manifest.kv}, pages of {manifest.page_size} tokens ({size:g} KiB)"
+
+
+def _usage(bundle: Bundle) -> dict[str, str]:
+    pooling = bundle.manifest.pooling
+    if not pooling:
+        return {**_reply_format(bundle), "sampling": _sampling(bundle.manifest.sampling)}
+    if pooling.task == "embed":
+        output = f"{pooling.dimensions} dimensions{', normalised' * pooling.is_normalised}"
+    else:
+        output = "scores from 0 to 1" if pooling.has_sigmoid else "scores are logits"
+    prompts = [f"{name} {text!r}" for name, text in pooling.prompts.items() if text]
+    return {"task": f"{pooling.task}: {output}", "prompts": ", ".join(prompts) or "none"}
+
+
 def _reply_format(bundle: Bundle) -> dict[str, str]:
     manifest = bundle.manifest
     if TEMPLATE not in manifest.files:
@@ -85,12 +102,10 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         "vocabulary": manifest.vocab_size,
         "context": manifest.max_context,
         "weights": manifest.weights,
-        "cache": f"{manifest.kv}, pages of {manifest.page_size} tokens "
-        f"({page_bytes(manifest) / 1024:g} KiB)",
+        "cache": "none" if manifest.is_encoder else _cache(manifest),
         **_side_pool(manifest),
         "chat template": "yes" if TEMPLATE in manifest.files else "no",
-        **_reply_format(bundle),
-        "sampling": _sampling(manifest.sampling),
+        **_usage(bundle),
         "target": manifest.target,
         "IREE": manifest.iree_version,
         "compatible": runnable,

@@ -11,7 +11,7 @@ from types import FrameType
 from sharkrun.cli.terminal import complain
 from sharkrun.errors import SharkrunError
 
-COMMANDS = ("bench", "cache", "chat", "export", "inspect", "perplexity", "plan", "serve")
+COMMANDS = ("bench", "cache", "chat", "embed", "export", "inspect", "perplexity", "plan", "serve")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

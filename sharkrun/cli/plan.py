@@ -50,8 +50,9 @@ def run(arguments: Sequence[str]) -> int:
         "target": plan.target,
         "weights": f"{show_bytes(plan.weight_bytes)}, {plan.weights}",
         "working memory": show_bytes(plan.working_bytes),
-        "1,000 tokens": f"{show_bytes(plan.bytes_per_1000_tokens)}, {plan.kv}",
     }
+    if plan.bytes_per_1000_tokens:  # An encoder has no cache.
+        rows["1,000 tokens"] = f"{show_bytes(plan.bytes_per_1000_tokens)}, {plan.kv}"
     if plan.bytes_per_sequence:
         rows["each sequence"] = f"{show_bytes(plan.bytes_per_sequence)} more, at most"
     rows["longest context"] = f"{plan.max_context:,} tokens"

@@ -8,6 +8,6 @@ except ImportError as error:
     raise SharkrunError("replicas and batch jobs need Ray: install the `ray` extra") from error
 
 from sharkrun.cluster.application import build_app
-from sharkrun.cluster.batch import Generate
+from sharkrun.cluster.batch import Embed, Generate
 
-__all__ = ["Generate", "build_app"]
+__all__ = ["Embed", "Generate", "build_app"]

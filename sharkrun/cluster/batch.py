@@ -1,4 +1,4 @@
-"""An engine for Ray Data's `map_batches`."""
+"""Engines for Ray Data's `map_batches`."""
 
 import json
 import math
@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
+import numpy as np
+
 from sharkrun.bundle.files import Bundle
 from sharkrun.cluster.resources import limit_to_actor
-from sharkrun.engine import Engine, Stream
+from sharkrun.engine import Engine, PoolingOutputs, Stream
 from sharkrun.errors import SharkrunError, require, require_known
 from sharkrun.requests import Request, Result, Sampling
 from sharkrun.runtime.options import EngineOptions
@@ -31,11 +33,10 @@ class Generate:
         **options: Any,
     ) -> None:
         """The keywords are those of `Engine.load`."""
-        require_known("option", options, [each.name for each in fields(EngineOptions)])
         require(isinstance(sampling, Sampling | None), "sampling", sampling, "a Sampling")
         self._sampling = sampling
         self._raw = raw
-        self._engine = Engine(Bundle(vmfb), limit_to_actor(EngineOptions(**options)))
+        self._engine = _load(vmfb, options)
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
         if "prompt" not in batch and "messages" not in batch:
@@ -57,6 +58,57 @@ class Generate:
             return self._engine.stream(Request.from_json(data, self._sampling, self._raw))
         except SharkrunError as error:
             return error
+
+
+class Embed:
+    """Adds the columns `embedding` and `error` to rows that have a text in `column`."""
+
+    def __init__(
+        self,
+        vmfb: str | os.PathLike[str],
+        column: str = "text",
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+        **options: Any,
+    ) -> None:
+        """The keywords are those of `Engine.embed` and of `Engine.load`."""
+        self._column = column
+        self._truncate = truncate
+        self._engine = _load(vmfb, options)
+        try:
+            pooling, self._maker = self._engine.preprocessor.pooling("embed")
+            self._outputs = PoolingOutputs(pooling, dimensions)
+            self._prompt = self._maker.prompt(prompt_name, prompt)
+        except SharkrunError:
+            self._engine.close()
+            raise
+
+    def __call__(self, batch: Mapping[str, Any]) -> dict[str, Any]:
+        """A row that is refused gets an error and a vector of zeros."""
+        if self._column not in batch:
+            raise SharkrunError(f"the dataset needs a column {self._column}, not {[*batch]}")
+        inputs = []
+        errors = []
+        for text in _plain(batch[self._column]):
+            try:
+                inputs += self._maker.for_texts([text], self._prompt, self._truncate)
+                errors.append("")
+            except SharkrunError as error:
+                errors.append(str(error))
+        call = self._engine.prepare_pooling(inputs)
+        self._engine.start([call])
+        vectors = np.zeros((len(errors), self._outputs.dimensions), np.float32)
+        vectors[[not error for error in errors]] = self._outputs.embeddings(call.stream)
+        kept = {name: _storable(column) for name, column in batch.items()}
+        return kept | {"embedding": vectors, "error": errors}
+
+
+def _load(vmfb: str | os.PathLike[str], options: Mapping[str, Any]) -> Engine:
+    require_known("option", options, [each.name for each in fields(EngineOptions)])
+    return Engine(Bundle(vmfb), limit_to_actor(EngineOptions(**options)))
 
 
 def _finish(started: Stream | SharkrunError) -> Result | SharkrunError:

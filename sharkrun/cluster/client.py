@@ -21,7 +21,7 @@ from sharkrun.cluster.spec import ReplicaSpec
 from sharkrun.cluster.totals import ClusterMetrics
 from sharkrun.engine import PROMPT_CHOICE, Preprocessor, Stream, StreamWriter
 from sharkrun.errors import ModelError, SharkrunError
-from sharkrun.requests import Delta, Request, Sampling
+from sharkrun.requests import Delta, PoolingInput, Request, Sampling
 from sharkrun.system.cancellation import checkpoint
 from sharkrun.text.grammar import Constraint
 
@@ -106,6 +106,17 @@ class RemoteJob:
             self.task.cancel()
 
 
+class RemotePooling(RemoteJob):
+    """The inputs of an embedder or a reranker. Their vectors come together, in one delta."""
+
+    def __init__(self, inputs: Sequence[PoolingInput]) -> None:
+        super().__init__(Request(inputs[0].tokens), keys=[])
+        self._inputs = inputs
+
+    def remote_request(self) -> RemoteRequest:
+        return super().remote_request()._replace(inputs=self._inputs)
+
+
 class Cluster:
     """The `Backend` that sends each job to a replica, and to another if that one dies."""
 
@@ -154,6 +165,9 @@ class Cluster:
     def prepare_echo(self, request: Request, num_top: int) -> RemoteJob:
         self.preprocessor.check_adapter(request.adapter)
         return RemoteJob(request, [], num_top)
+
+    def prepare_pooling(self, inputs: Sequence[PoolingInput]) -> RemoteJob:
+        return RemotePooling(inputs)
 
     def start(self, jobs: Sequence[RemoteJob]) -> None:
         if self.stopped:

@@ -18,7 +18,7 @@ from sharkrun.cluster.resources import limit_to_actor
 from sharkrun.cluster.spec import ReplicaSpec
 from sharkrun.engine import StreamedJob, StreamWatcher
 from sharkrun.errors import SharkrunError
-from sharkrun.requests import Delta, Request
+from sharkrun.requests import Delta, PoolingInput, Request
 from sharkrun.server.backend import Local
 from sharkrun.server.handler import running
 from sharkrun.server.lanes import run_cancellably
@@ -38,6 +38,7 @@ class RemoteRequest(NamedTuple):
     echo_top: int | None = None  # Only score the prompt, with this many alternatives.
     resumed: Mapping[int, Sequence[int]] | None = None  # See `Engine.prepare`.
     echo: bool = False  # Likewise.
+    inputs: Sequence[PoolingInput] = ()  # For an embedder or a reranker, in place of `request`.
 
 
 class OutputBatch(NamedTuple):
@@ -150,6 +151,8 @@ class Replica:
         return self._prepare(remote)
 
     def _prepare(self, remote: RemoteRequest) -> StreamedJob:
+        if remote.inputs:
+            return self._local.prepare_pooling(remote.inputs)
         if remote.echo_top is not None:
             return self._local.prepare_echo(remote.request, remote.echo_top)
         return self._local.engine.prepare(remote.request, resumed=remote.resumed, echo=remote.echo)

@@ -7,7 +7,7 @@ The path of a request:
     api         `Engine` checks and tokenises it (`preprocess`), and makes a job of it (`job`)
     supervisor  runs the loop on the engine's thread, and restarts a worker that is lost
     loop        `step()` has the scheduler plan a batch, runs it, and commits the results
-    output      hands each new token to its job (`generation`, `scoring` or `classification`)
+    output      hands each new token to its job (`generation`, `scoring`, `pooling` and so on)
     stream      carries the job's deltas back to the caller's thread
 
 The loop also consults `speculation` for draft tokens, and `quarantine` after a worker has died.
@@ -16,6 +16,7 @@ The loop also consults `speculation` for draft tokens, and `quarantine` after a 
 
 from sharkrun.engine.api import Engine, EngineStatus, StreamedJob
 from sharkrun.engine.observer import Observer, StepReport
+from sharkrun.engine.pooling import PoolingOutputs
 from sharkrun.engine.preprocess import Preprocessor
 from sharkrun.engine.stream import PROMPT_CHOICE, Stream, StreamWatcher, StreamWriter
 
@@ -24,6 +25,7 @@ __all__ = [
     "Engine",
     "EngineStatus",
     "Observer",
+    "PoolingOutputs",
     "Preprocessor",
     "StepReport",
     "Stream",

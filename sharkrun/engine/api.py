@@ -21,20 +21,23 @@ from sharkrun.engine.chrome_trace import ChromeTrace
 from sharkrun.engine.classification import Classification, check_labels, tokenize_labels
 from sharkrun.engine.drafters import load_drafter
 from sharkrun.engine.generation import Generation
+from sharkrun.engine.job import Job
 from sharkrun.engine.loading import opened
 from sharkrun.engine.loop import Loop
 from sharkrun.engine.observer import Observer
+from sharkrun.engine.pooling import PoolingCall, PoolingOutputs, Vectors
 from sharkrun.engine.preprocess import Preprocessor
 from sharkrun.engine.scoring import Echo, Scoring
 from sharkrun.engine.stream import Stream
 from sharkrun.engine.supervisor import Supervisor
 from sharkrun.errors import PromptTooLong, SharkrunError, require, require_integer
-from sharkrun.requests import Prompt, Reply, Request, Result, Sampling, Score
+from sharkrun.requests import PoolingInput, Prompt, Reply, Request, Result, Sampling, Score
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.program.model import Model
 from sharkrun.runtime.runner import LocalRunner, ModelRunner
 from sharkrun.runtime.worker.process import open_runner
 from sharkrun.scheduling import LlmRequest, Scheduler
+from sharkrun.text.pooling_inputs import as_list
 
 if TYPE_CHECKING:
     from sharkrun.text.conversation import ChatPrompt
@@ -42,7 +45,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _DEFAULT_WINDOW = 2048
-StreamedJob = Generation | Echo  # A request that has been prepared. Its `stream` has its output.
+# A request that has been prepared. Its `stream` has its output.
+StreamedJob = Generation | Echo | PoolingCall
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,7 +76,8 @@ class Engine:
         self._bundle_hold = ExitStack()  # Keeps a bundle of the cache from being removed.
         self._trace: ChromeTrace | None = None
         with ExitStack() as on_failure:
-            if drafter := load_drafter(options, self.manifest):
+            drafter = None if self.manifest.pooling else load_drafter(options, self.manifest)
+            if drafter:
                 on_failure.callback(drafter.close)
             runner = open_runner(bundle, options)
             on_failure.callback(runner.close)
@@ -239,6 +244,45 @@ class Engine:
         with self._running(jobs):
             return [dict(zip(labels, job.probabilities(), strict=True)) for job in jobs]
 
+    def embed(
+        self,
+        texts: Iterable[str | Sequence[int]],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = False,
+    ) -> Vectors:
+        """Returns an f32 array with a vector for each text, or for each list of token ids.
+
+        `prompt` goes before each text, and `prompt_name` picks one of the checkpoint's own.
+        """
+        pooling, maker = self.preprocessor.pooling("embed")
+        outputs = PoolingOutputs(pooling, dimensions)
+        prompt = maker.prompt(prompt_name, prompt)
+        call = self.prepare_pooling(
+            maker.for_texts(as_list("texts", texts), prompt, truncate, "texts")
+        )
+        with self._running([call]):
+            return outputs.embeddings(call.stream)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        truncate: bool = False,
+    ) -> list[float]:
+        """Returns each document's score for the query, in the order given. Higher is better."""
+        pooling, maker = self.preprocessor.pooling("rerank")
+        prompt = maker.prompt(prompt_name, prompt)
+        inputs = maker.for_pairs(query, as_list("documents", documents), prompt, truncate)
+        call = self.prepare_pooling(inputs)
+        with self._running([call]):
+            return PoolingOutputs(pooling).scores(call.stream)
+
     def score(
         self,
         text: str | Sequence[int],
@@ -248,6 +292,7 @@ class Engine:
         adapter: str | None = None,
     ) -> Iterator[Score]:
         """Scores every token but the first of each window of `context` tokens, chunk by chunk."""
+        self.preprocessor.require_task("generate")
         context = min(_DEFAULT_WINDOW, self.capacity) if context is None else context
         require_integer("context", context, 2, self.capacity)
         tokens = self.tokenize(text, raw=True)
@@ -300,13 +345,22 @@ class Engine:
 
     def prepare_echo(self, request: Request, num_top: int) -> Echo:
         """Returns a job that only scores a prompt's tokens, as `echo` does before it generates."""
+        self.preprocessor.require_task("generate")
         prompt = self._tokenizer.encode(request.prompt, request.raw, self.capacity)
         scheduled = self._for_scheduler(request, prompt, arrival=time.monotonic(), score=True)
         return Echo(scheduled, num_top, partial(self._supervisor.cancel, scheduled.task_id))
 
-    def start(self, jobs: Sequence[StreamedJob]) -> None:
+    def prepare_pooling(self, inputs: Sequence[PoolingInput]) -> PoolingCall:
+        """Returns a job for inputs from `preprocessor.pooling`. `PoolingOutputs` reads it."""
+        width = self.manifest.output_width
+        return PoolingCall(inputs, width, self._token_budget, self._task_ids, self._supervisor)
+
+    def start(self, jobs: Sequence[StreamedJob | Classification]) -> None:
         """Starts prepared jobs together. It raises if the engine has stopped."""
-        self._supervisor.start(jobs)
+        started: list[Job] = []
+        for job in jobs:
+            started += job.first_jobs if isinstance(job, PoolingCall) else [job]
+        self._supervisor.start(started)
 
     def abort(self) -> None:
         """Fails the open requests without waiting for a worker's step. `close` has to follow."""
@@ -338,9 +392,9 @@ class Engine:
         return self._loop.runner.model
 
     @contextmanager
-    def _running(self, jobs: Sequence[Generation | Classification]) -> Iterator[None]:
+    def _running(self, jobs: Sequence[StreamedJob | Classification]) -> Iterator[None]:
         """Starts jobs together, and cancels any that are still open if the wait is interrupted."""
-        self._supervisor.start(jobs)
+        self.start(jobs)
         try:
             yield
         finally:
@@ -361,6 +415,7 @@ class Engine:
     ) -> tuple[ChatPrompt, Generation]:
         from sharkrun.text.conversation import ChatPrompt  # Only here, to keep start-up short.
 
+        self.preprocessor.require_task("generate")
         sampling = Sampling() if sampling is None else sampling
         require(isinstance(sampling, Sampling), "sampling", sampling, "a Sampling")
         require(sampling.n == 1, "n", sampling.n, "1 in a chat")
@@ -386,6 +441,7 @@ class Engine:
     def _prepare_classification(
         self, prompt: Prompt | Request, labels: Sequence[str], raw: bool
     ) -> Classification:
+        self.preprocessor.require_task("generate")
         arrival = time.monotonic()
         request = prompt if isinstance(prompt, Request) else Request(prompt)
         tokens = self._encode_up_to_answer(request.prompt, request.raw or raw)
@@ -423,6 +479,7 @@ class Engine:
         echo: bool = False,
     ) -> Generation:
         """Makes a generation job. `sampling` and `raw` apply where the request has not set them."""
+        self.preprocessor.require_task("generate")
         arrival = time.monotonic()
         request = prompt if isinstance(prompt, Request) else Request(prompt)
         sampling = request.sampling or sampling or Sampling()
@@ -514,6 +571,8 @@ def _prepare_each(
             require(not isinstance(prompt, int | Mapping), "it", prompt, wanted)
             jobs.append(prepare(prompt))
         except SharkrunError as error:
+            if error.param == "model":  # No prompt is at fault.
+                raise
             raise SharkrunError(f"prompts[{index}]: {error}", param=error.param) from error
     return jobs
 

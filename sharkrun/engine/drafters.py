@@ -44,6 +44,8 @@ def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
     if not os.fspath(options.speculate).endswith(VMFB):
         raise SharkrunError(f"speculate must be ngram or a {VMFB} file, not {options.speculate!r}")
     bundle = Bundle(Path(options.speculate))
+    if bundle.manifest.pooling:
+        raise SharkrunError(f"{bundle.path} generates no text, so it cannot be a draft model")
     if bundle.manifest.vocab_size != manifest.vocab_size:
         raise SharkrunError(
             f"{bundle.path} has {bundle.manifest.vocab_size} tokens and the model "

@@ -7,14 +7,22 @@ from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING
 
 from sharkrun.bundle.files import TEMPLATE, TOKENIZER, Bundle
-from sharkrun.errors import SharkrunError, require_known
+from sharkrun.bundle.manifest import Pooling
+from sharkrun.errors import SharkrunError, Unsupported, require_known
 from sharkrun.requests import Sampling
 from sharkrun.system import host
 from sharkrun.text.blame import blaming
+from sharkrun.text.pooling_inputs import PoolingInputs
 from sharkrun.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from sharkrun.text.grammar import Constraint
+
+_KINDS = {  # What a model for each task is called, and how it is used.
+    "generate": ("a language model", "generate, chat or /v1/chat/completions"),
+    "embed": ("an embedder", "embed or /v1/embeddings"),
+    "rerank": ("a reranker", "rerank or /v1/rerank"),
+}
 
 
 class Preprocessor:
@@ -36,6 +44,25 @@ class Preprocessor:
             self.manifest.response_template,
         )
         host.release_freed_memory()  # Parsing a tokenizer takes over ten times its file's size.
+        pooling = self.manifest.pooling
+        self._pooling_inputs = pooling and PoolingInputs(self.tokenizer, pooling, capacity)
+
+    def require_task(self, task: str) -> None:
+        """Refuses to "generate", "embed" or "rerank" with a model that is for another of them."""
+        own = self.manifest.task
+        if own != task:
+            kind, use = _KINDS[own]
+            raise Unsupported(
+                f"{self.manifest.source} is {kind}, and cannot {task}: that takes "
+                f"{_KINDS[task][0]}. Use this one with {use}",
+                param="model",
+            )
+
+    def pooling(self, task: str) -> tuple[Pooling, PoolingInputs]:
+        """Returns the model's settings and the maker of its inputs, if it is for this task."""
+        self.require_task(task)
+        assert self.manifest.pooling and self._pooling_inputs
+        return self.manifest.pooling, self._pooling_inputs
 
     def compile(self, sampling: Sampling) -> Constraint | None:
         """Compiles the grammar of a request for structured output."""

@@ -24,6 +24,7 @@ from sharkrun.export.compiler.targets import Target
 from sharkrun.export.config import Config
 from sharkrun.export.known_answer import known_answer
 from sharkrun.export.models import build_model, describe
+from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import WeightSource
@@ -216,11 +217,14 @@ def make_manifest(
         tables=_vocabulary_tables(source, model),
         layer_formats=source.layer_formats,
         norms=dict(model.devices[0].adapter_layout.norms),
+        pooling=model.pooling,
     )
 
 
 def _vocabulary_tables(source: ModelSource, exported: ExportedModel) -> list[VocabularyTable]:
     model = exported.model
+    if not isinstance(model, CausalLM):
+        return []
     width = model.head.segments[0].matrix.inputs
     tensor = f"{model.embedding_name}.weight"
     embedding = VocabularyTable(model.embedding_name, tensor, width, source.table_digest(tensor))

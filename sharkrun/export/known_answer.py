@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sharkrun.bundle.manifest import KnownAnswer
-from sharkrun.bundle.signature import FEW_TOKENS, PICKED_WIDTH, Pick
+from sharkrun.bundle.signature import FEW_TOKENS, PICKED_WIDTH, Pick, Segment
 from sharkrun.errors import SharkrunError
 from sharkrun.export.dtypes import DTYPES
 from sharkrun.export.nn.exported import ExportedModel
@@ -25,8 +25,13 @@ def known_answer(model: ExportedModel) -> KnownAnswer:
     vocabulary = range(model.vocab_size)
     rng = random.Random(0)
     tokens = rng.choices(vocabulary, k=min(_NUM_TOKENS, model.settings.max_context))
-    columns = sorted(rng.sample(vocabulary, min(_NUM_COLUMNS, model.vocab_size)))
-    logits = run_eagerly(model, [tokens], len(tokens) - _NUM_STEPS)[:, columns]
+    width = model.pooling.width if model.pooling else model.vocab_size
+    columns = sorted(rng.sample(range(width), min(_NUM_COLUMNS, width)))
+    if model.pooling:
+        starts = [tokens[:stop] for stop in range(1, len(tokens) + 1)]
+        logits = run_eagerly(model, starts[-_NUM_STEPS:])[:, columns]
+    else:
+        logits = run_eagerly(model, [tokens], len(tokens) - _NUM_STEPS)[:, columns]
     if not logits.isfinite().all():
         raise SharkrunError(
             "the model's logits are not finite: its weights are too large or damaged"
@@ -36,7 +41,10 @@ def known_answer(model: ExportedModel) -> KnownAnswer:
 
 
 def run_eagerly(model: ExportedModel, sequences: Sequence[Sequence[int]], skip: int = 0) -> Tensor:
-    """Gives the logits after each token of some sequences, but for the first `skip` tokens."""
+    """Gives the logits after each token of some sequences, but for the first `skip` tokens.
+
+    A pooling model gives a vector for each sequence instead.
+    """
     tokens = [token for sequence in sequences for token in sequence]
     width = math.ceil(max(map(len, sequences)) / model.settings.page_size)  # Of a page table.
     offsets = itertools.accumulate(map(len, sequences[:-1]), initial=0)
@@ -52,8 +60,12 @@ def run_eagerly(model: ExportedModel, sequences: Sequence[Sequence[int]], skip: 
                 cache.append(torch.empty(count, layout.page_elements, dtype=DTYPES[layout.element]))
             contexts.append(device.context(rows, cache, False, pool_table))
         previous = torch.zeros(1, PICKED_WIDTH, dtype=torch.int32)
-        picks = torch.zeros(len(tokens) - skip, len(Pick), dtype=torch.int32)
-        picks[:, Pick.SOURCE] = torch.arange(skip, len(tokens))
+        sources = torch.arange(skip, len(tokens))
+        if model.pooling:
+            sources = torch.tensor([*map(len, sequences)]).cumsum(0) - 1
+            contexts[0].segments = torch.zeros(len(sequences), len(Segment), dtype=torch.int32)
+        picks = torch.zeros(len(sources), len(Pick), dtype=torch.int32)
+        picks[:, Pick.SOURCE] = sources
         return model(torch.tensor(tokens, dtype=torch.int32), previous, picks, contexts)
 
 

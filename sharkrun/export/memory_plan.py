@@ -155,7 +155,7 @@ def _plan(source: ModelSource, hardware: _Hardware) -> MemoryPlan:
 
     # A GPU sets aside logits for every token of a step. A CPU allocates those that are wanted.
     workspaces = [budget * activation_bytes for _ in ranks]
-    workspaces[0] += _PROCESS_BYTES if is_cpu else budget * 4 * manifest.vocab_size
+    workspaces[0] += _PROCESS_BYTES if is_cpu else budget * 4 * manifest.output_width
 
     def after_working(memory: MemoryBudget) -> MemoryBudget:
         if is_cpu:
@@ -188,13 +188,16 @@ def _plan(source: ModelSource, hardware: _Hardware) -> MemoryPlan:
     )
     if not hardware.memories:
         return plan
+    free_bytes = sum(memory.free for memory in memories)
+    if manifest.is_encoder:  # It has no cache.
+        return replace(plan, free_bytes=free_bytes, fits=plan.total_bytes <= free_bytes)
     default = EngineOptions(token_budget=budget)
     # The smallest side pool leaves the most room for the one sequence.
     least = replace(default, window_pages=side_rows or None, state_slots=side_rows or None)
     most_tokens = _pool_tokens(manifest, replace(least, memory_fraction=1), left)
     return replace(
         plan,
-        free_bytes=sum(memory.free for memory in memories),
+        free_bytes=free_bytes,
         fits=most_tokens >= context,
         default_tokens=_pool_tokens(manifest, default, left),
         most_tokens=most_tokens,
@@ -217,8 +220,10 @@ def _pool_tokens(manifest: Manifest, options: EngineOptions, memories: list[Memo
 
 
 def _advise(plan: MemoryPlan, source: ModelSource, hardware: _Hardware) -> Iterator[str]:
-    if plan.most_tokens is None or plan.default_tokens is None:
+    if plan.fits is None:
         yield "Give --memory-gb to plan for a card that this machine does not have"
+    elif plan.most_tokens is None or plan.default_tokens is None:  # It is an encoder.
+        yield from () if plan.fits else _smaller_formats(source, hardware)
     elif plan.fits:
         if plan.default_tokens < min(plan.max_context, plan.most_tokens):
             yield "For a longer sequence than the default cache holds, raise --memory-fraction"

@@ -32,7 +32,7 @@ def export(options: ExportOptions, vmfb: Path, report: Report = lambda *_: None)
         target = replace(target, num_devices=source.options.tensor_parallel or 1)
 
         def make_vmfb(model: ExportedModel) -> bytes:
-            report("Tracing prefill and decode", 0.3)
+            report("Tracing prefill" if model.pooling else "Tracing prefill and decode", 0.3)
             mlir = trace(model, program.entry_points(model), target, "sharkrun")
             report(f"Compiling for {target}", 0.6)
             return compile_module(mlir, target)

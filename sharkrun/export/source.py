@@ -21,18 +21,20 @@ from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.config import Config
 from sharkrun.export.end_of_turn import end_of_turn
 from sharkrun.export.models import ROUTE_KEY, build_model, choose_implementation, describe, traced
-from sharkrun.export.nn.decoder import CausalLM
+from sharkrun.export.nn.decoder import CausalLM, LayerStack
 from sharkrun.export.nn.linear import Projection
+from sharkrun.export.nn.pooling import PoolingModel
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.table_digest import table_digest
 from sharkrun.export.weights.formats import WeightFormat, chosen_format, common_format, format_for
-from sharkrun.export.weights.registry import NATIVE
+from sharkrun.export.weights.registry import NATIVE, get_format
 from sharkrun.text import response_template
 from sharkrun.text.tokenizer import Tokenizer
 
 _NOT_WEIGHTS = (".inv_freq", ".attn.bias", ".masked_bias")  # Older transformers saved these.
+_OLD_NORM_NAMES = {"LayerNorm.weight": "LayerNorm.gamma", "LayerNorm.bias": "LayerNorm.beta"}
 NOTHING_TO_CALIBRATE = (
     "--calibration guides rounding to 4 bits, and this export does none: "
     "give --weights q4 and a checkpoint of more bits"
@@ -45,7 +47,8 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     checkpoint, settings, notes = _open(name, options)
     config = Config(settings, notes)
     model = describe(config)
-    options = options.over(DEFAULTS)
+    weights, layer_formats = _formats(checkpoint, model, str(options.over(DEFAULTS).weights))
+    options = _with_defaults(options, model, weights)
 
     special_tokens = checkpoint.special_tokens()
     tokenizer = checkpoint.tokenizer()
@@ -53,7 +56,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     declared = checkpoint.response_template()
     config.notes.extend(response_template.read(declared).problems)
     stop_tokens = checkpoint.stop_tokens()
-    if tokenizer:
+    if tokenizer and isinstance(model, CausalLM):
         stop_tokens = _with_text_endings(
             stop_tokens, tokenizer, template, special_tokens, config.notes
         )
@@ -64,7 +67,6 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
             checkpoint.check(stored[tensor], shape)
         return lambda: weight.make(lambda tensor: checkpoint.tensor(stored[tensor]))
 
-    weights, layer_formats = _formats(checkpoint, model, str(options.weights))
     # Formats do not depend on the target, the cache or the context.
     target = replace(parse_target("cpu:portable"), num_devices=options.tensor_parallel or 1)
     exported = build_model(
@@ -85,10 +87,10 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     rounded = (name for each in sources if is_calibrated(each) for name in each.tensors)
     stored_names = (_name_in(checkpoint, name) for name in rounded)
     if any(checkpoint.own_format(name) != stored_as[name] for name in stored_names):
-        calibration = samples.sequences(options.calibration, tokenizer, model.head.vocab_size)
+        calibration = samples.sequences(options.calibration, tokenizer, model.vocab_size)
     elif options.calibration is not None:
         raise SharkrunError(NOTHING_TO_CALIBRATE)
-    if model.default_context < model.max_context:
+    if isinstance(model, CausalLM) and model.default_context < model.max_context:
         config.notes.append(
             f"The default context is {model.default_context} tokens. A larger --max-context, up "
             f"to {model.max_context}, uses the model's long rotary factors at every position"
@@ -103,7 +105,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
         stop_tokens=sorted(stop_tokens),
         special_tokens=special_tokens,
         response_template=declared if response_template.is_storable(declared) else None,
-        sampling=_within_vocabulary(checkpoint.sampling(), model.head.vocab_size),
+        sampling=_within_vocabulary(checkpoint.sampling(), model.vocab_size),
         notes=config.notes + checkpoint.format_notes(stored_as, cut) + checkpoint.notes(),
         layer_formats=layer_formats,
         calibration=calibration,
@@ -116,8 +118,7 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
 
 def outline(name: str, options: ExportOptions) -> ModelSource:
     """Gives what decides a bundle's sizes, and downloads no weights. It cannot be assembled."""
-    options = options.over(DEFAULTS)
-    asked = str(options.weights)
+    asked = str(options.over(DEFAULTS).weights)
     if is_config_only(name):
         published = PublishedConfig(name, options.revision)
         settings, _ = choose_implementation(published.config, options.implementation or "auto")
@@ -128,7 +129,9 @@ def outline(name: str, options: ExportOptions) -> ModelSource:
     else:
         with headers_of(name, options.revision) as (path, revision):
             checkpoint, settings, _ = _open(path, replace(options, revision=revision))
-            weights, layer_formats = _formats(checkpoint, describe(Config(settings)), asked)
+            model = describe(Config(settings))
+            weights, layer_formats = _formats(checkpoint, model, asked)
+    options = _with_defaults(options, model, weights)
 
     def find_weight(key: str, size: int, weight: WeightSource) -> WeightLoader:
         raise ValueError("an outline has no weights")
@@ -147,6 +150,13 @@ def outline(name: str, options: ExportOptions) -> ModelSource:
         layer_formats=layer_formats,
         find_weight=find_weight,
     )
+
+
+def _with_defaults(options: ExportOptions, model: LayerStack, weights: str) -> ExportOptions:
+    """A pooling model in f32 rounds nothing by default: its vectors get compared with others'."""
+    if isinstance(model, PoolingModel) and get_format(weights).gpu_dtype == "f32":
+        options = replace(options, kv=options.kv or "f32")
+    return options.over(DEFAULTS)
 
 
 def _open(name: str, options: ExportOptions) -> tuple[Checkpoint, dict[str, Any], list[str]]:
@@ -184,7 +194,7 @@ def _refuse_split_trace(settings: dict[str, Any], options: ExportOptions) -> Non
         )
 
 
-def _formats(checkpoint: Checkpoint, model: CausalLM, asked: str) -> tuple[str, dict[str, str]]:
+def _formats(checkpoint: Checkpoint, model: LayerStack, asked: str) -> tuple[str, dict[str, str]]:
     """Names the model's format and its layers' own, for a value of `--weights`."""
 
     def own_format(tensor: str, role: str, inputs: int) -> WeightFormat | None:
@@ -195,7 +205,7 @@ def _formats(checkpoint: Checkpoint, model: CausalLM, asked: str) -> tuple[str, 
 
 
 def _layer_formats(
-    model: CausalLM, weights: str, own_format: Callable[[str, str, int], WeightFormat | None]
+    model: LayerStack, weights: str, own_format: Callable[[str, str, int], WeightFormat | None]
 ) -> dict[str, str]:
     """Names linear layers' formats, for a value of `--weights`. A layer's experts share one.
 
@@ -252,12 +262,16 @@ def _within_vocabulary(sampling: dict[str, Any], vocab_size: int) -> dict[str, A
 def _name_in(checkpoint: Checkpoint, name: str) -> str:
     """Finds a tensor's name: a model may be saved without its head, or beside a vision model."""
     top, _, rest = name.partition(".")
-    forms = (name, rest, f"language_model.{name}", f"{top}.language_model.{rest}")
+    forms = [name, rest, f"language_model.{name}", f"{top}.language_model.{rest}"]
+    for new, old in _OLD_NORM_NAMES.items():
+        forms += [form.replace(new, old) for form in (name, rest) if form.endswith(new)]
     return next((form for form in forms if form in checkpoint.names), name)
 
 
-def _has_own_head(checkpoint: Checkpoint, model: CausalLM) -> bool:
+def _has_own_head(checkpoint: Checkpoint, model: LayerStack) -> bool:
     """Whether a tied model stores a head that is not its embedding. transformers unties those."""
+    if not isinstance(model, CausalLM):
+        return False
     names = [_name_in(checkpoint, f"{x}.weight") for x in (model.head.name, model.embedding_name)]
     if not model.is_tied or not all(name in checkpoint.names for name in names):
         return False

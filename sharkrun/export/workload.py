@@ -15,7 +15,9 @@ def workload(exported: ExportedModel) -> dict[str, Work]:
     """
     model = exported.model
     # These run only on the tokens whose logits are wanted.
-    after_take = {model.head, *model.decoder_layers[-1].feed_forward.modules()}
+    after_take = {*model.head.modules()}
+    if not exported.pooling:
+        after_take |= {*model.decoder_layers[-1].feed_forward.modules()}
     totals: dict[str, Work] = {}
     for module in model.modules():
         if not isinstance(module, Projection) or isinstance(module, Embedding):

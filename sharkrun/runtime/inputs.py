@@ -48,7 +48,7 @@ def open_inputs(bundle: Bundle, options: EngineOptions) -> Iterator[RunnerInputs
 
 
 def _open_disk(bundle: Bundle, options: EngineOptions, weights: HeldFile) -> DiskTier | None:
-    if options.disk_cache is None:
+    if options.disk_cache is None or bundle.manifest.is_encoder:
         return None
     max_bytes = int(options.disk_cache_gb * 2**30)
     sizing.check_disk_cap(bundle.manifest, max_bytes)

@@ -35,7 +35,8 @@ def check_once(bundle: Bundle, devices: Sequence[Device], model: Model, identity
     num_pages = -(-len(manifest.known_answer.tokens) // manifest.page_size)
     num_side = 1 if manifest.has_state else num_pages
     model.attach(DevicePages(devices, manifest, num_pages, num_side).buffers)
-    error = max(errors(manifest.known_answer, model, range(num_pages)))
+    measure = pooled_errors if manifest.pooling else errors
+    error = max(measure(manifest.known_answer, model, range(num_pages)))
     is_coarse = manifest.cpu_architecture or CACHE_ELEMENTS[manifest.kv] == "i8"
     if error > (_COARSE_TOLERANCE if is_coarse else TOLERANCE):
         raise SharkrunError(
@@ -64,6 +65,19 @@ def errors(known: KnownAnswer, model: Model, pages: Sequence[int]) -> Iterator[f
         is_selected = selected.token == got.argmax() and abs(selected.logprob - logprob) < 1e-2
         yield min(error, _WORST_ERROR) if is_selected and np.isfinite(error) else _WORST_ERROR
         start = stop
+
+
+def pooled_errors(known: KnownAnswer, model: Model, pages: Sequence[int]) -> Iterator[float]:
+    """Yields the error of each sequence's vector, as a share of its size."""
+    for stop, want in enumerate(known.logits, len(known.tokens) - len(known.logits) + 1):
+        row = LlmTaskInput(0, tuple(known.tokens[:stop]), 0, pages, 1)
+        vectors = model.launch(LlmTask((row,)), [Selection()], wants_logits=True)().logits
+        assert vectors is not None
+        least = 1.0 if len(want) == 1 else 1e-6  # A score may be near zero by chance.
+        with np.errstate(all="ignore"):
+            distance = np.linalg.norm(vectors[0, known.columns].astype(np.float64) - want)
+        error = float(distance) / max(float(np.linalg.norm(want)), least)
+        yield min(error, _WORST_ERROR) if np.isfinite(error) else _WORST_ERROR
 
 
 def _marker_file(bundle: Bundle, identity: str) -> Path:

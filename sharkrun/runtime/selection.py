@@ -39,6 +39,7 @@ class Selection(NamedTuple):
     edits: bytes = b""  # Rows of `EDIT`. Selections with equal ones share them in a step.
     mask: bytes | None = None  # A bit for each token, least significant first.
     penalties: Penalties | None = None
+    segments: tuple[int, int] = (0, 0)  # For a pooling model: the fields of `Segment`.
 
 
 class Selected(NamedTuple):

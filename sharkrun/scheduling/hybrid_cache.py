@@ -23,7 +23,7 @@ from sharkrun.scheduling.tiered_pool import PoolSize, TieredPool
 
 def host_share(num_side: int, size: PoolSize) -> int:
     """Returns the side pool's size on the host, which has as large a share as on the device."""
-    return -(-size.host * num_side // size.device)
+    return -(-size.host * num_side // max(size.device, 1))
 
 
 class HybridCache(PageCache, ABC):

@@ -45,6 +45,7 @@ class Match(NamedTuple):
 class PageCache:
     """The cache of a model whose layers all keep full pages. `HybridCache` adds a second pool."""
 
+    allows_chunks = True  # Whether a prompt may be computed over several steps.
     has_partial_pages = True
     max_admitted = sys.maxsize  # Sequences.
 

@@ -156,6 +156,11 @@ class ChunkedPrefillScheduler:
         while budget and order:
             # A starved prompt goes ahead of any rank. Its count already includes this step.
             sharing = [each for each in watched if each.num_skips > MAX_SKIPS] or order.sharing()
+            if not self._cache.allows_chunks:  # One that is over the budget has a step to itself.
+                sharing = sharing[:1]
+                if plan.rows and sharing[0].length > budget:
+                    break
+                budget = max(budget, sharing[0].length)
             shortest = min(sharing, key=lambda sequence: sequence.num_unplanned)
             if shortest.num_unplanned <= budget // len(sharing):
                 sharing = [shortest]  # Finish it first, then divide what is left.

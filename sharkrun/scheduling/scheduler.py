@@ -13,13 +13,14 @@ from operator import attrgetter
 from typing import Protocol
 
 from sharkrun.errors import SharkrunError, require, require_integer
-from sharkrun.scheduling.cache_specs import CacheSpec, require_paged
+from sharkrun.scheduling.cache_specs import CacheSpec, keeps_nothing, require_paged
 from sharkrun.scheduling.checked_policy import CheckedPolicy, Rank
 from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
 from sharkrun.scheduling.drafts import Decoding, StepCosts
 from sharkrun.scheduling.fairness import Fairness
 from sharkrun.scheduling.lora_rotation import LoraRotation
+from sharkrun.scheduling.no_cache import NoCache
 from sharkrun.scheduling.page_hashes import partial_page
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.plan import Plan
@@ -68,9 +69,13 @@ class Scheduler:
         window_pages: int | None = None,
         state_slots: int = 0,
     ) -> None:
-        """A model with a pool of window pages sets `window`, and a recurrent one `state_slots`."""
+        """A model with a pool of window pages sets `window`, and a recurrent one `state_slots`.
+
+        An encoder, whose `cache_specs` keep nothing, has no pages and computes each prompt whole.
+        """
         require_paged(cache_specs)
-        require_integer("num_pages", num_pages, 1, 2**31)
+        self._is_encoder = keeps_nothing(cache_specs)
+        require_integer("num_pages", num_pages, 0 if self._is_encoder else 1, 2**31)
         require_integer("page_size", page_size, 1, 2**31)
         require_integer("max_context", max_context, 1, 2**31)
         require_integer("token_budget", token_budget, 1, 2**31)
@@ -96,7 +101,10 @@ class Scheduler:
 
         common = PoolSize(num_pages, host_pages), page_size, disk, self.stats
         self._cache: PageCache
-        if window:
+        if self._is_encoder:
+            self._cache = NoCache(page_size, self.stats)
+            self.capacity = max_context
+        elif window:
             shape = WindowShape.of(window, page_size, token_budget)
             window_pages = shape.default_pool(num_pages) if window_pages is None else window_pages
             least = shape.least_pool(-(-self.capacity // page_size))
@@ -252,6 +260,8 @@ class Scheduler:
                 f"({self.num_pages} pages of {self._cache.page_size}): shorten it, or raise --pages"
             )
         require_integer("n", request.n, 1, 2**16)
+        if self._is_encoder and (request.max_tokens != 1 or request.score or request.score_prompt):
+            raise SharkrunError("an encoder gives one result for a prompt: set max_tokens to 1")
         if request.max_tokens is not None:
             require_integer("max_tokens", request.max_tokens, 1, 2**63)
 

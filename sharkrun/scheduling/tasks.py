@@ -19,6 +19,7 @@ class LlmRequest:
     n: int = 1
     score: bool = False  # Generate nothing, and want the logits before each token but the first.
     score_prompt: bool = False  # Score the prompt as `score` does, once, and then generate.
+    pools: bool = False  # Its one token stands for a vector, and does not count as generated.
     cache_salt: bytes = b""  # Pages are shared only between requests with the same salt.
     arrival: float = 0.0  # In seconds, on the clock that `plan` is given.
     ttft_ms: float | None = None

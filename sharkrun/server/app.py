@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from sharkrun.server import adapters, anthropic, openai, responses
+from sharkrun.server import adapters, anthropic, openai, pooling, responses
 from sharkrun.server.admission import AdmissionControl
 from sharkrun.server.backend import Backend
 from sharkrun.server.endpoint import PostResponse
@@ -29,6 +29,7 @@ from sharkrun.server.state import ServerState
 POST_ROUTES: dict[str, Route] = {
     **openai.POST_ROUTES,
     **anthropic.POST_ROUTES,
+    **pooling.POST_ROUTES,
 }
 
 

@@ -10,7 +10,7 @@ from prometheus_client import generate_latest
 from sharkrun.bundle.files import Bundle
 from sharkrun.engine import Engine, Preprocessor, Stream, StreamedJob
 from sharkrun.errors import SharkrunError
-from sharkrun.requests import Request
+from sharkrun.requests import PoolingInput, Request
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.server.instruments import Instruments
 from sharkrun.server.metrics import Metrics
@@ -43,6 +43,9 @@ class Backend(Protocol):
 
     def prepare_echo(self, request: Request, num_top: int) -> Job:
         """Prepares a job that streams the prompt's own tokens, with their log-probabilities."""
+
+    def prepare_pooling(self, inputs: Sequence[PoolingInput]) -> Job:
+        """Prepares an embedder's or a reranker's job. `PoolingOutputs` reads its stream."""
 
     def start(self, jobs: Sequence[Any]) -> None: ...
 
@@ -93,6 +96,9 @@ class Local:
 
     def prepare_echo(self, request: Request, num_top: int) -> StreamedJob:
         return self.engine.prepare_echo(request, num_top)
+
+    def prepare_pooling(self, inputs: Sequence[PoolingInput]) -> StreamedJob:
+        return self.engine.prepare_pooling(inputs)
 
     def start(self, jobs: Sequence[StreamedJob]) -> None:
         self.engine.start(jobs)

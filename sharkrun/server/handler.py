@@ -49,9 +49,13 @@ class Route(NamedTuple):
     count_sequences: Callable[[Fields], int] = lambda _: 1
     # The body of an error, in the protocol's shape.
     error_json: Callable[[ApiError], Json] = ApiError.to_json
-    # Whether a model is of the kind for this route. The first that is takes a request with no name.
-    serves: Callable[[Manifest], bool] = lambda _: True
     model_field: str = "model"  # The field that names the model, or one of its adapters.
+    # What its model has to be for, as `Manifest.task` names it. None is any.
+    task: str | None = "generate"
+
+    def serves(self, manifest: Manifest) -> bool:
+        """Whether a model suits this route. The first that does takes a request with no name."""
+        return self.task in (None, manifest.task)
 
 
 @contextmanager

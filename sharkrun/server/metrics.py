@@ -140,6 +140,9 @@ class Metrics(Collector):
             progress = self._requests.get(event.task_id)
             if progress is None or progress.request.score or event.is_prompt:
                 continue
+            if progress.request.pools:
+                self._record_vector(progress, event.cached_tokens, now)
+                continue
             num_generated += 1
             choice = progress.choices.get(event.choice)
             if choice is None:
@@ -169,6 +172,17 @@ class Metrics(Collector):
         self._instruments.cache_hits.add(progress.num_cached)
         self._instruments.time_to_first_token.observe(now - request.arrival)
         self._record_deadline("ttft", request.ttft_ms, now - request.arrival, 1)
+
+    def _record_vector(self, progress: _RequestProgress, num_cached: int, now: float) -> None:
+        """Records one input of an embedder or a reranker."""
+        request = progress.request
+        instruments = self._instruments
+        self._record_prompt(len(request.prompt), num_cached)
+        instruments.cache_queries.add(len(request.prompt))
+        instruments.cache_hits.add(num_cached)
+        instruments.prompt_length.observe(len(request.prompt))
+        instruments.e2e_latency.observe(now - request.arrival)
+        instruments.queue_time.observe((progress.started or now) - request.arrival)
 
     def _record_prompt(self, num_tokens: int, num_cached: int) -> None:
         instruments = self._instruments

@@ -73,6 +73,8 @@ class ServerState:
 def _handle(
     route: Route, backend: Backend, data: bytes, target: Target
 ) -> ParsedRequest | Response:
+    if route.task:
+        backend.preprocessor.require_task(route.task)
     fields = body.parse(data)
     if target.adapter:
         fields["adapter"] = target.adapter

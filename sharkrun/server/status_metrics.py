@@ -33,7 +33,7 @@ def status_metrics(
     running = requests["prefilling"] + requests["decoding"]
     waiting = sum(requests.values()) - running
     on_device = [each for name, each in tiers.items() if not name.endswith("host")]
-    usage = max(each["held"] / each["size"] for each in on_device)
+    usage = max(each["held"] / max(each["size"], 1) for each in on_device)
     gauge = GaugeMetricFamily
     counter = CounterMetricFamily
     yield single(gauge, "vllm:num_requests_running", "Requests that hold pages", running)

@@ -79,8 +79,15 @@ def read_text(path: Path, limit: int = MAX_CHARACTERS) -> str:
 
 def parse_object(text: str, name: str) -> dict[str, Any]:
     """Parses a JSON object. `name` is what errors call the text."""
+    value = parse_json(text, name)
+    if not isinstance(value, dict):
+        raise SharkrunError(f"{name} must be a JSON object")
+    return value
+
+
+def parse_json(text: str, name: str) -> Any:
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except RecursionError:
         raise SharkrunError(f"{name} is nested too deeply") from None
     except json.JSONDecodeError as error:
@@ -91,9 +98,6 @@ def parse_object(text: str, name: str) -> dict[str, Any]:
         raise SharkrunError(f"{name} is not valid JSON: {problem}") from error
     except ValueError as error:
         raise SharkrunError(f"{name} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise SharkrunError(f"{name} must be a JSON object")
-    return value
 
 
 def read_object(path: Path) -> dict[str, Any]:

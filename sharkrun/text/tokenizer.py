@@ -18,6 +18,7 @@ from sharkrun.system.files import MAX_CHARACTERS
 from sharkrun.text.chat import ChatTemplate, Rewrite
 from sharkrun.text.formats import END_THINK, THINK
 from sharkrun.text.length import check_characters, join_if_it_may_fit
+from sharkrun.text.messages import Message
 from sharkrun.text.reply import Reasoning, reasoning_after
 from sharkrun.text.streaming import Spelling
 from sharkrun.text.surrogates import replace_surrogates
@@ -171,6 +172,31 @@ class Tokenizer:
         text = join_if_it_may_fit([text], capacity, self._count_tokens)
         return self._encode(text, add_special_tokens)
 
+    def encode_each(self, texts: Sequence[str]) -> list[list[int]]:
+        """Tokenises texts whose lengths the caller has limited, and adds no special tokens."""
+        checkpoint()
+        valid = [replace_surrogates(text) for text in texts]
+        return [
+            each.ids for each in self._library.encode_batch_fast(valid, add_special_tokens=False)
+        ]
+
+    def encode_sample(self, num_texts: int) -> tokenizers.Encoding:
+        """Encodes one short text or a pair, to show the special tokens around them."""
+        return self._library.encode("a", "a" if num_texts == 2 else None)
+
+    def render_as_given(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        return self._template.render_as_given(messages, variables)
+
+    @property
+    def has_definition(self) -> bool:
+        return self._tokenizer is not None
+
+    @property
+    def _library(self) -> tokenizers.Tokenizer:
+        if self._tokenizer is None:
+            raise SharkrunError("this bundle has no tokenizer: give the prompt as token ids")
+        return self._tokenizer
+
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         ids = self._encoding(text, add_special_tokens).ids
         self.token_id(max(ids, default=0))
@@ -183,12 +209,10 @@ class Tokenizer:
         return len(self._encoding(text, False))
 
     def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        if self._tokenizer is None:
-            raise SharkrunError("this bundle has no tokenizer: give the prompt as token ids")
         with self._long_texts if len(text) > _LONG_LENGTH else nullcontext():
             checkpoint()
             # The batch form releases the interpreter lock, so a long prompt stalls no stream.
-            (encoding,) = self._tokenizer.encode_batch_fast(
+            (encoding,) = self._library.encode_batch_fast(
                 [replace_surrogates(text)], add_special_tokens=add_special_tokens
             )
         return encoding

@@ -6,7 +6,8 @@ import ray
 from ray.data.block import BlockAccessor
 
 from sharkrun import Engine, Sampling, SharkrunError
-from sharkrun.cluster import Generate
+from sharkrun.cluster import Embed, Generate
+from tests.pooling_models import Embedder, bundle
 from tests.support import tiny_bundle
 
 SAMPLING = Sampling(max_tokens=4)
@@ -51,3 +52,17 @@ def test_a_column_of_nulls_is_absent(generate):
 def test_a_dataset_without_prompts_is_refused(generate):
     with pytest.raises(SharkrunError, match="needs a column prompt or messages"):
         generate({"question": ["a"]})
+
+
+def test_embed_adds_a_vector_or_an_error_to_each_row():
+    vmfb = bundle(Embedder, "bert")
+    rows = [{"body": text, "id": n} for n, text in enumerate(["a shark", "fin " * 99, None, "b"])]
+    embed = Embed(vmfb, "body", dimensions=6, threads=1)
+    batch = BlockAccessor.for_block(pyarrow.Table.from_pylist(rows)).to_batch_format("numpy")
+    got = BlockAccessor.for_block(BlockAccessor.batch_to_block(embed(batch))).to_numpy()
+    embed._engine.close()
+    with Engine.load(vmfb, threads=1) as engine:
+        first, last = engine.embed(["a shark", "b"], dimensions=6).tolist()
+    assert got["embedding"].tolist() == [first, [0] * 6, [0] * 6, last]
+    assert [bool(error) for error in got["error"]] == [False, True, True, False]
+    assert got["id"].tolist() == [0, 1, 2, 3]

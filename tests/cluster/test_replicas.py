@@ -18,6 +18,7 @@ from sharkrun import Engine, Request, Sampling
 from sharkrun.bundle.files import Bundle
 from sharkrun.runtime.kv_cache.sizing import page_bytes
 from tests.cluster.rays import KEY, Ray, alive, descendants, environment, exposed
+from tests.pooling_models import Embedder, bundle
 from tests.server.running import TEXT, Client, Server, events, wait_for_pause
 from tests.support import (
     ROOT,
@@ -262,3 +263,27 @@ def test_the_manuals_batch_job(ray, engine, tmp_path):
     want = engine.generate(prompts[:7] + prompts[8:], Sampling(max_tokens=32))
     assert json.loads(got[8]["result"])["choices"] == want[8].to_json()["choices"]
     assert [(row["text"], row["error"]) for row in got] == [(each.text, "") for each in want]
+
+
+@pytest.mark.slow
+def test_replicas_and_the_manuals_batch_job_embed(ray, tmp_path):
+    vmfb = copy_bundle(bundle(Embedder, "bert"), tmp_path / "embedder.vmfb")
+    texts = [f"Passage {number}" for number in range(300)]
+    with Engine.load(vmfb) as engine:
+        want = engine.embed(texts).tolist()
+    with Server(
+        vmfb, "--replicas", 2, "--ray-address", ray.address, key=KEY, env=ray.env
+    ) as server:
+        answer = server.json("/v1/embeddings", {"input": texts})
+        assert server.metrics()["vllm:prompt_tokens_total"] == answer["usage"]["total_tokens"]
+    assert [each["embedding"] for each in answer["data"]] == want
+
+    *_, example = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/embeddings.md").read_text(), re.S
+    )
+    example += "import json\nrows = ray.data.read_parquet(f'{folder}/vectors').take_all()\n"
+    example += "json.dump({r['text']: r['embedding'].tolist() for r in rows}, open('got', 'w'))"
+    (tmp_path / "passages.jsonl").write_text("".join(json.dumps({"text": x}) + "\n" for x in texts))
+    options = {"cwd": tmp_path, "env": os.environ | ray.env, "timeout": 180}
+    subprocess.run([sys.executable, "-c", example], check=True, **options)
+    assert json.loads((tmp_path / "got").read_text()) == dict(zip(texts, want, strict=True))

@@ -46,7 +46,7 @@ def all_checks():
     """Maps each line of input to its check and its case's name."""
     target = parse_target(TARGET)
     with_indices = "take|history|embed|select|attend|store|group|spread|blend|adapt|positions"
-    with_indices += "|bidirectional"
+    with_indices += "|bidirectional|pool"
     pairs = [
         *checks(target),
         *(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from sharkrun.errors import SharkrunError, require
-from sharkrun.export.checkpoint import old_tokenizers
+from sharkrun.export.checkpoint import old_tokenizers, sentence_transformers
 from sharkrun.export.checkpoint.added_tokens import named_tokens, token_settings, with_added_tokens
 from sharkrun.export.checkpoint.defaults import one_template
 from sharkrun.export.checkpoint.entries import FLOAT_KINDS, Entry, Stored
@@ -33,6 +33,7 @@ _DOWNLOAD_FIRST = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "modules.json",
 ]
 _TEMPLATES = [  # A later file overrules an earlier one.
     ("default", "chat_template.jinja"),
@@ -60,8 +61,9 @@ class Folder:
             read_object(self._files.path("config.json")),
             self._files.settings("hf_quant_config.json"),
         )
+        self.config = sentence_transformers.with_pooling(self.config, self._files)
         check_config(self.config)
-        self._entries = self._find_entries()
+        self._entries = self._find_entries() | self._find_dense_entries()
 
     def _find_entries(self) -> dict[str, Entry]:
         file_format, headers = find_weights(self._files)
@@ -84,6 +86,16 @@ class Folder:
             if name not in unstacked
         }
         return split_gates(entries, self.config.get("model_type") in INTERLEAVED_TYPES) | stacks
+
+    def _find_dense_entries(self) -> dict[str, Entry]:
+        """Finds the tensors of sentence-transformers' Dense modules, named with their folders."""
+        entries = {}
+        for folder, file_format in sentence_transformers.dense_files(self.config, self._files):
+            path = self._files.path(f"{folder}/{file_format.name}")
+            for name, header in file_format.headers(path).items():
+                read = partial(file_format.read, path, name)
+                entries[f"{folder}/{name}"] = Stored(header.shape, header.kind, read).entry()
+        return entries
 
     @cached_property
     def names(self) -> Collection[str]:
@@ -133,7 +145,8 @@ class Folder:
         return self._entries[name]
 
     def tokenizer(self) -> str | None:
-        return self._tokenizer.definition
+        definition = self._tokenizer.definition
+        return definition and sentence_transformers.with_lower_case(definition, self._files)
 
     def chat_template(self) -> str | None:
         """Looks in the template files, then in the tokenizer's settings, then the processor's."""

@@ -1,8 +1,10 @@
-"""Builds a tokenizer.json from older files: vocab.json with merges.txt, or tokenizer.model."""
+"""Builds a tokenizer.json from vocab.json with merges.txt, tokenizer.model, or vocab.txt."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
+
+from tokenizers.implementations import BertWordPieceTokenizer
 
 from sharkrun.errors import SharkrunError, require
 from sharkrun.export.checkpoint.files import Files
@@ -34,7 +36,26 @@ def convert(files: Files, config: Mapping[str, Any], special: Mapping[str, str])
         return _from_vocab_and_merges(files, family, settings, special)
     if "tokenizer.model" in files:
         return _from_sentencepiece(files, family, settings, special)
+    if "vocab.txt" in files:
+        return _from_word_pieces(files, family, settings)
     return None
+
+
+def _from_word_pieces(files: Files, family: str, settings: Mapping[str, Any]) -> str:
+    has_more = files.settings("added_tokens.json") or settings.get("additional_special_tokens")
+    if family not in ("bert", "distilbert") or has_more:
+        raise SharkrunError("vocab.txt is read only for BERT's tokenizer, with no added tokens")
+    pieces = read_text(files.path("vocab.txt")).removesuffix("\n").split("\n")
+    try:
+        tokenizer = BertWordPieceTokenizer(
+            {piece: index for index, piece in enumerate(pieces)},
+            handle_chinese_chars=settings.get("tokenize_chinese_chars", True),
+            strip_accents=settings.get("strip_accents"),
+            lowercase=settings.get("do_lower_case", True),
+        )
+    except TypeError as error:  # It lacks a special token, or a setting has another type.
+        raise SharkrunError(str(error)) from error
+    return str(tokenizer.to_str())
 
 
 def _from_vocab_and_merges(

@@ -8,16 +8,17 @@ from pathlib import Path
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.checkpoint import is_hub_gguf, split_hub_gguf
-from sharkrun.export.checkpoint.files import has_weights, refuse_revision
+from sharkrun.export.checkpoint.files import Files, has_weights, refuse_revision
 from sharkrun.export.checkpoint.gguf.container import read_header
 from sharkrun.export.checkpoint.hub import Repository
 from sharkrun.export.checkpoint.quantised.schemes import split_config
+from sharkrun.export.checkpoint.sentence_transformers import may_pool, with_pooling
 from sharkrun.export.gguf_parts import part_names
 from sharkrun.export.weights.formats import WeightFormat
 from sharkrun.export.weights.registry import get_format
 from sharkrun.system.files import read_object
 
-_CONFIGS = ("config.json", "hf_quant_config.json")
+_CONFIGS = ("config.json", "hf_quant_config.json", "modules.json")
 _DTYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "f32"}
 _NEVER_QUANTISED = ("head", "embedding", "router")  # Roles. Quantisers leave these by default.
 _HEADER_BYTES = (1 << 20, 16 << 20, 64 << 20, 256 << 20)  # How much of a GGUF file is tried.
@@ -33,7 +34,7 @@ class PublishedConfig:
             folder = Path(model)
         else:
             folder = Repository(model).open(revision, _CONFIGS, partial(_has, _CONFIGS[:1]))
-        config, modelopt = (folder / name for name in _CONFIGS)
+        config, modelopt, modules = (folder / name for name in _CONFIGS)
         if not config.is_file():
             raise SharkrunError(
                 f"{model} has no config.json: if it has GGUF files, name one as {model}/FILE.gguf"
@@ -41,6 +42,8 @@ class PublishedConfig:
         self.config, self._scheme = split_config(
             read_object(config), read_object(modelopt) if modelopt.is_file() else {}
         )
+        if may_pool(self.config, modules.is_file()):
+            self.config = with_pooling(self.config, Files(model, revision, _CONFIGS))
 
     @property
     def dtype(self) -> str:

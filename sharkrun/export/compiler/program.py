@@ -19,6 +19,7 @@ from sharkrun.bundle.signature import (
     Entry,
     Penalty,
     Pick,
+    Segment,
     State,
     mask_width,
 )
@@ -38,6 +39,8 @@ class EntryPoint:
 
 
 def entry_points(model: ExportedModel) -> dict[str, EntryPoint]:
+    if model.pooling:
+        return {"prefill": EntryPoint(_pool, list(_pooling_inputs(model).values()), "prefill")}
     entries = {}
     for suffix, adapted in (("", False), (ADAPTED, True)):
         inputs = list(_inputs(model, adapted).values())
@@ -57,6 +60,10 @@ def single_op(op: ops.Op, inputs: Sequence[TensorType]) -> EntryPoint:
 
 def signatures(model: ExportedModel) -> dict[str, dict[str, list[str]]]:
     """Lists the arguments and results of the model's entry points as text, for the manifest."""
+    if model.pooling:
+        vectors = {"vectors": TensorType((None, model.pooling.width), "f32")}
+        arguments = _as_text(_pooling_inputs(model))
+        return {"prefill": {"arguments": arguments, "results": _as_text(vectors | _caches(model))}}
     described = {}
     for suffix, adapted in (("", False), (ADAPTED, True)):
         inputs = _inputs(model, adapted)
@@ -101,25 +108,44 @@ def _forward(
     return picked, logits, *(buffer for context in contexts for buffer in context.cache), history
 
 
+def _pool(model: ExportedModel, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+    """Runs one step of an embedder or a reranker."""
+    named = dict(zip(_pooling_inputs(model), tensors, strict=True))
+    cache = [named[name] for name in _caches(model)]
+    context = model.devices[0].context(named["rows"], cache, False, named.get("window_rows"))
+    context.segments = named["segments"]
+    return model(named["tokens"], named["previous"], named["picks"], [context]), *context.cache
+
+
 def _on_device(rank: int, table: Tensor) -> Tensor:
     return Send(rank, "i32")(table) if rank else table
 
 
 def _inputs(model: ExportedModel, adapted: bool) -> dict[str, TensorType]:
+    inputs = _tables(model, model.vocab_size)
+    if adapted:
+        inputs |= _adapter_inputs(model)
+    return inputs | _cache_inputs(model)
+
+
+def _pooling_inputs(model: ExportedModel) -> dict[str, TensorType]:
+    assert model.pooling
+    segments = {"segments": TensorType((None, len(Segment)), "i32")}
+    return _tables(model, model.pooling.width) | segments | _caches(model)
+
+
+def _tables(model: ExportedModel, num_logits: int) -> dict[str, TensorType]:
     shapes = {
         "tokens": (None,),
         "previous": (None, PICKED_WIDTH),
         "rows": (None, None),
         "picks": (None, len(Pick)),
         "edits": (None, len(Edit)),
-        "masks": (None, mask_width(model.vocab_size)),
+        "masks": (None, mask_width(num_logits)),
         "penalties": (None, len(Penalty)),
     }
     inputs = {name: TensorType(shape, "i32") for name, shape in shapes.items()}
-    inputs |= _pool_inputs(model)
-    if adapted:
-        inputs |= _adapter_inputs(model)
-    return inputs | _cache_inputs(model)
+    return inputs | _pool_inputs(model)
 
 
 def _pool_inputs(model: ExportedModel) -> dict[str, TensorType]:
@@ -141,10 +167,13 @@ def _adapter_inputs(model: ExportedModel) -> dict[str, TensorType]:
 
 
 def _cache_inputs(model: ExportedModel) -> dict[str, TensorType]:
+    return _caches(model) | {"history": TensorType((None, model.settings.page_size), "i32")}
+
+
+def _caches(model: ExportedModel) -> dict[str, TensorType]:
     types = [
         TensorType((None, buffer.layout.page_elements), buffer.layout.element, rank)
         for rank, device in enumerate(model.devices)
         for buffer in device.cache_buffers
     ]
-    inputs = {f"cache{index}": tensor_type for index, tensor_type in enumerate(types)}
-    return inputs | {"history": TensorType((None, model.settings.page_size), "i32")}
+    return {f"cache{index}": tensor_type for index, tensor_type in enumerate(types)}

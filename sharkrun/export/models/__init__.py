@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any
 from sharkrun.errors import SharkrunError
 from sharkrun.export.config import Config
 from sharkrun.export.models.families import CAUSAL_CLASSES, FAMILIES, native_model
+from sharkrun.export.models.pooling import is_pooling, pooling_model
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.exported import ExportedModel
+from sharkrun.export.nn.pooling import PoolingModel
 from sharkrun.export.nn.settings import ExportSettings
 
 if TYPE_CHECKING:
@@ -26,6 +28,11 @@ def choose_implementation(
 ) -> tuple[dict[str, Any], str]:
     """Gives the config to build from. If `auto` passes over a native file, it also says why."""
     settings = {name: value for name, value in settings.items() if name != ROUTE_KEY}
+    if is_pooling(settings):
+        if implementation == "transformers":
+            raise SharkrunError("--implementation transformers takes only models that generate")
+        describe(Config(settings))
+        return settings, ""
     refusal = ""
     at_fault: set[str] = set()
     is_native = str(settings.get("model_type")) in FAMILIES
@@ -67,7 +74,7 @@ def traced(settings: Mapping[str, Any]) -> "Route":
     return route({name: value for name, value in settings.items() if name != ROUTE_KEY})
 
 
-def describe(config: Config) -> CausalLM:
+def describe(config: Config) -> CausalLM | PoolingModel:
     """Gives the config's model, with no buffers yet, or refuses a config that it cannot honour."""
     if ROUTE_KEY in config.settings:
         route = traced(config.with_nulls)
@@ -77,6 +84,8 @@ def describe(config: Config) -> CausalLM:
                 "program, which its weights do not fit: export its checkpoint again"
             )
         return route.model()
+    if is_pooling(config.settings):
+        return pooling_model(config)
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         raise SharkrunError(

@@ -21,4 +21,5 @@ class ForwardContext:
     rotary: RotaryTables
     pool_table: Tensor | None = None  # `window_rows` or `states`, if the model has such a pool.
     adapters: Adapters | None = None  # In an adapted entry point.
+    segments: Tensor | None = None  # In a pooling model.
     peers: Sequence[ForwardContext] = ()  # On the first device: the contexts of the others.

@@ -55,26 +55,14 @@ class DecoderLayer(nn.Module):
         return self.feed_forward(x, context, residual=x)
 
 
-class CausalLM(nn.Module):
-    """A whole model. `max_context` is the longest sequence that it is meant for."""
+class LayerStack(nn.Module):
+    """What every model has. `max_context` is the longest sequence that it is meant for."""
 
-    def __init__(
-        self,
-        embedding: Embedding,
-        layers: Iterable[DecoderLayer],
-        head: LMHead,
-        *,
-        tie_embeddings: bool,
-        max_context: int,
-    ) -> None:
+    vocab_size: int
+
+    def __init__(self, layers: Iterable[DecoderLayer], max_context: int) -> None:
         super().__init__()
         self.layers = nn.ModuleList(layers)
-        self.head = head
-        self.embedding = None if tie_embeddings else embedding
-        if tie_embeddings:
-            head.tie_to(embedding)
-        self.embedding_name = embedding.name
-        self.embedding_scale = embedding.scale
         self.max_context = max_context
         self.spare_tensors: set[str] = set()  # Its layers may have these in a checkpoint, unused.
         # These stay the mixers themselves when wrappers take their places in the layers.
@@ -83,10 +71,6 @@ class CausalLM(nn.Module):
     @property
     def decoder_layers(self) -> list[DecoderLayer]:
         return cast(list[DecoderLayer], list(self.layers))
-
-    @property
-    def is_tied(self) -> bool:
-        return self.embedding is None
 
     @property
     def ropes(self) -> list[Rope]:
@@ -103,6 +87,32 @@ class CausalLM(nn.Module):
         """The longest context for which no rotary embedding needs its long frequencies."""
         limits = [rope.short_context for rope in self.ropes if rope.short_context]
         return min([self.max_context, *limits])
+
+
+class CausalLM(LayerStack):
+    """A whole language model."""
+
+    def __init__(
+        self,
+        embedding: Embedding,
+        layers: Iterable[DecoderLayer],
+        head: LMHead,
+        *,
+        tie_embeddings: bool,
+        max_context: int,
+    ) -> None:
+        super().__init__(layers, max_context)
+        self.head = head
+        self.vocab_size = head.vocab_size
+        self.embedding = None if tie_embeddings else embedding
+        if tie_embeddings:
+            head.tie_to(embedding)
+        self.embedding_name = embedding.name
+        self.embedding_scale = embedding.scale
+
+    @property
+    def is_tied(self) -> bool:
+        return self.embedding is None
 
     def embed(self, tokens: Tensor, previous: Tensor, context: ForwardContext) -> Tensor:
         table = self.head if self.embedding is None else self.embedding

@@ -21,6 +21,8 @@ class Embedding(Projection):
     def __init__(self, name: str, vocab_size: int, hidden_size: int, scale: float = 1.0) -> None:
         super().__init__("embedding", [name], hidden_size, [vocab_size])
         self.name = name
+        self.vocab_size = vocab_size
+        self.hidden_size = hidden_size
         self.scale = scale
 
     def forward(self, tokens: Tensor, previous: Tensor) -> Tensor:

@@ -7,13 +7,16 @@ from typing import cast
 from torch import Tensor, nn
 
 from sharkrun.bundle.signature import MAX_TOKENS
+from sharkrun.errors import SharkrunError
 from sharkrun.export.nn import tensor_parallel
-from sharkrun.export.nn.adapters import Adapters
+from sharkrun.export.nn.adapters import AdapterLayout, Adapters
 from sharkrun.export.nn.context import ForwardContext
-from sharkrun.export.nn.decoder import CausalLM
-from sharkrun.export.nn.kv_cache import lay_out_cache
+from sharkrun.export.nn.decoder import CausalLM, LayerStack
+from sharkrun.export.nn.kv_cache import CacheBuffer, lay_out_cache
 from sharkrun.export.nn.latent_attention import LatentAttention
+from sharkrun.export.nn.linear import Part
 from sharkrun.export.nn.lora import add_lora
+from sharkrun.export.nn.pooling import PoolingModel
 from sharkrun.export.nn.rotary import RotaryTables
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import Weighted, WeightSource
@@ -25,11 +28,17 @@ _SUBLAYER = re.compile(r"\.(mixer|feed_forward)\b")
 class DevicePlan(nn.Module):
     """What one device has besides its layers: its cache buffers, rotary tables and LoRA targets."""
 
-    def __init__(self, model: CausalLM, rotary: RotaryTables, settings: ExportSettings) -> None:
+    def __init__(self, model: LayerStack, rotary: RotaryTables, settings: ExportSettings) -> None:
         """`model` is this device's shard. It is changed in place."""
         super().__init__()
         self.rotary = rotary
-        self.adaptable, self.adapter_layout = add_lora(model, settings.adapter_dtype)
+        self.adaptable: dict[str, Part] = {}
+        self.adapter_layout = AdapterLayout(settings.adapter_dtype, 0, {})
+        self.cache_buffers: list[CacheBuffer] = []
+        if isinstance(model, CausalLM):
+            self.adaptable, self.adapter_layout = add_lora(model, settings.adapter_dtype)
+        if isinstance(model, PoolingModel) and model.is_encoder:
+            return
         layout = lay_out_cache([mixer.cache_spec for mixer in model.mixers], settings)
         self.cache_buffers = layout.buffers
         for mixer, location in zip(model.mixers, layout.locations, strict=True):
@@ -50,19 +59,27 @@ class DevicePlan(nn.Module):
 class ExportedModel(nn.Module):
     """The torch module that export traces. `make_model` is called once for each device."""
 
-    def __init__(self, make_model: Callable[[], CausalLM], settings: ExportSettings) -> None:
+    def __init__(
+        self, make_model: Callable[[], CausalLM | PoolingModel], settings: ExportSettings
+    ) -> None:
         super().__init__()
         self.settings = settings
         self.scratch_bytes = 0  # Of its largest kernel's workgroup memory. Tracing sets it.
         world_size = settings.target.num_devices
         models = [make_model() for _ in range(world_size)]
         self.model = models[0]
-        self.vocab_size = self.model.head.vocab_size
+        self.vocab_size = self.model.vocab_size
+        self.pooling = self.model.pooling if isinstance(self.model, PoolingModel) else None
         self.cache_specs = [mixer.cache_spec for mixer in self.model.mixers]  # Before any split.
 
+        shards = [model for model in models if isinstance(model, CausalLM)]
         if world_size > 1:
-            tensor_parallel.check_divisible(self.model, world_size)
-            for index, model in enumerate(models):
+            if not shards:
+                raise SharkrunError(
+                    "--tensor-parallel cannot split an embedder or a reranker: use replicas"
+                )
+            tensor_parallel.check_divisible(shards[0], world_size)
+            for index, model in enumerate(shards):
                 tensor_parallel.shard(model, tensor_parallel.Rank(index, world_size))
         tables = [RotaryTables(model.ropes) for model in models]
         self._weighted = _name_modules(models, tables)
@@ -73,7 +90,7 @@ class ExportedModel(nn.Module):
             for model, rotary in zip(models, tables, strict=True)
         )
         if world_size > 1:
-            tensor_parallel.join(models, on_gpus=not settings.target.isa)
+            tensor_parallel.join(shards, on_gpus=not settings.target.isa)
 
     @property
     def devices(self) -> list[DevicePlan]:
@@ -116,7 +133,7 @@ class ExportedModel(nn.Module):
                 setattr(module, name, tensor.view(meta.dtype).view(meta.shape))
 
 
-def _name_modules(models: Sequence[CausalLM], tables: Sequence[RotaryTables]) -> list[Weighted]:
+def _name_modules(models: Sequence[LayerStack], tables: Sequence[RotaryTables]) -> list[Weighted]:
     """Gives the modules with weights their names in the weights file, and lists them in its order.
 
     A name is the module's path without `mixer` or `feed_forward`, such as `layers.0.qkv`. On rank

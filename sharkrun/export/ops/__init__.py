@@ -11,12 +11,14 @@ from sharkrun.export.ops.history import StoreTokens
 from sharkrun.export.ops.lookup import AddPositions, AtPositions, Embed, Take
 from sharkrun.export.ops.norm import Norm
 from sharkrun.export.ops.per_token import PerToken
+from sharkrun.export.ops.pooling import AddPositionsAndTypes, Pool
 from sharkrun.export.ops.projection import Concatenate, Project
 from sharkrun.export.ops.recurrent import Convolve, Recur, StateLayout
 from sharkrun.export.ops.sampling import Select
 
 __all__ = [
     "AddPositions",
+    "AddPositionsAndTypes",
     "AtPositions",
     "Attend",
     "AttendBidirectional",
@@ -28,6 +30,7 @@ __all__ = [
     "Op",
     "Paging",
     "PerToken",
+    "Pool",
     "Project",
     "Recur",
     "RotateAndStore",

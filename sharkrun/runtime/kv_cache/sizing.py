@@ -25,6 +25,7 @@ DEFAULT_FRACTION = 0.8  # Of the memory that is free beside the model.
 HOST_CAP = 4 << 30  # The most that a pool in host memory takes by default.
 _HOST_TOKEN_BUDGET = 256
 _GPU_TOKEN_BUDGET = 2048
+_ENCODER_BUDGET_FACTOR = 2  # Encoders are small, and their steps hold no stream up.
 _MIN_DISK_PAGES = 32
 _TABLE_BYTES = 32 << 20  # For page tables, masks and edits, whose buffer grows as it has to.
 _MAX_PAGES = 2**31 - 1
@@ -58,10 +59,12 @@ def weight_bytes(manifest: Manifest, devices: Container[int]) -> int:
 
 def token_budget(manifest: Manifest, asked: int | None, memory: MemoryBudget) -> int:
     """Checks the tokens in a step, or chooses them. All may want logits, which share a buffer."""
-    logits_bytes = 4 * manifest.vocab_size  # Of one token.
+    logits_bytes = 4 * manifest.output_width  # Of one token.
     most = min(memory.max_buffer // logits_bytes, manifest.max_step_tokens)
     if asked is None:
         preferred = _HOST_TOKEN_BUDGET if memory.is_host else _GPU_TOKEN_BUDGET
+        if manifest.is_encoder:
+            preferred *= _ENCODER_BUDGET_FACTOR
         affordable = _free_after_weights(manifest, memory) // (16 * logits_bytes)
         return min(preferred, max(affordable, _HOST_TOKEN_BUDGET), most)
     if asked > most:
@@ -77,6 +80,10 @@ def after_workspace(memory: MemoryBudget, workspace_bytes: Sequence[int]) -> Mem
 
 def count_pages(manifest: Manifest, options: EngineOptions, *memories: MemoryBudget) -> int:
     """Checks the number of pages asked for, or chooses one. Each memory has part of every page."""
+    if manifest.is_encoder:
+        for memory in memories:
+            _free_after_weights(manifest, memory)
+        return 0
     limits = [_page_limit(manifest, options, memory, memories) for memory in memories]
     most, reason, _ = min(limits)
     if not most and (asked := _side_asked(manifest, options)):
@@ -153,6 +160,8 @@ def count_host_pages(
     manifest: Manifest, options: EngineOptions, num_pages: int, num_side: int, free: int
 ) -> int:
     """Checks the host pages asked for. By default, swapping gets `num_pages`, or half of `free`."""
+    if manifest.is_encoder:
+        return 0
     most = _most_pages(lambda count: host_pool_bytes(manifest, count, num_pages, num_side) > free)
     if options.host_pages is None:
         return min(num_pages, most // 2) if options.preempt == "swap" else 0

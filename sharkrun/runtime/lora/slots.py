@@ -17,6 +17,8 @@ from sharkrun.runtime.options import EngineOptions
 
 def read_adapters(bundle: Bundle, options: EngineOptions) -> dict[str, Adapter]:
     """Reads the adapters that the options list, by their names."""
+    if options.lora and bundle.manifest.pooling:
+        raise SharkrunError("an embedder or a reranker takes no adapters: merge one in, and export")
     if options.lora and not bundle.manifest.adaptable:
         raise SharkrunError(
             f"{bundle.path} is older than adapters: rebuild it with `{bundle.rebuild_command}`"

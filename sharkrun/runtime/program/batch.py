@@ -11,7 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sharkrun.bundle.manifest import Manifest
-from sharkrun.bundle.signature import BAND, Edit, Penalty, Pick, Picked, Row, State, mask_width
+from sharkrun.bundle.signature import (
+    BAND,
+    Edit,
+    Penalty,
+    Pick,
+    Picked,
+    Row,
+    Segment,
+    State,
+    mask_width,
+)
 from sharkrun.runtime.selection import EDIT, Selected, Selection
 from sharkrun.scheduling import LlmTask, LlmTaskInput, PendingToken
 from sharkrun.scheduling.tasks import RowState
@@ -27,15 +37,21 @@ _SIDE = 6  # That of `window_rows` or `states`.
 class TableSpec(NamedTuple):
     """What a module fixes about its tables."""
 
-    vocab_size: int
+    vocab_size: int  # Or the width of a pooling model's vectors.
     has_penalties: bool = True  # False in signature 1.
     has_window: bool = False
     has_state: bool = False
+    pools: bool = False
 
     @staticmethod
     def of(manifest: Manifest) -> "TableSpec":
-        has_window = manifest.window > 0
-        return TableSpec(manifest.vocab_size, manifest.has_history, has_window, manifest.has_state)
+        return TableSpec(
+            manifest.output_width,
+            has_penalties=manifest.signature_version > 1,
+            has_window=manifest.window > 0,
+            has_state=manifest.has_state,
+            pools=manifest.pooling is not None,
+        )
 
 
 class BatchShape(NamedTuple):
@@ -64,6 +80,8 @@ class BatchShape(NamedTuple):
             shapes.append((self.num_rows, Row.PAGES + self.num_pages))
         if spec.has_state:
             shapes.append((self.num_tokens, len(State)))
+        if spec.pools:
+            shapes.append((self.num_picks, len(Segment)))
         return [*shapes, (self.num_bands, 1 + BAND)] if self.num_bands else shapes
 
 
@@ -108,6 +126,7 @@ class Batch:
             ]
         )
         self._picks = self._pack_picks(sources, selections)
+        self._segments = [each.segments for each in selections] if spec.pools else []
         self._bands = _lora_bands(rows, slots) if slots else []
         width = max(map(len, self._pages))
         self.shape = BatchShape(
@@ -141,6 +160,8 @@ class Batch:
                 table[: len(data)] = data
         if self._spec.has_penalties:
             tables.arrays[_PENALTIES].data.cast("B")[:] = self._penalties or _NO_PENALTY
+        if self._segments:
+            tables.arrays[-1][:] = self._segments
         if self._bands:
             tables.arrays[-1][:] = self._bands
 
@@ -152,7 +173,7 @@ class Batch:
         picks = []
         masks = self._masks
         for source, selection in zip(sources, selections, strict=True):
-            temperature, top_k, top_p, min_p, key, num_top, target, edits, mask, _ = selection
+            temperature, top_k, top_p, min_p, key, num_top, target, edits, mask, _, _ = selection
             picks.append(
                 _PICK.pack(
                     source,

@@ -11,12 +11,13 @@ from sharkrun.runtime.program import batch
 from sharkrun.runtime.program.batch import Batch, BatchShape, TableSpec
 from sharkrun.runtime.program.module import Module
 from sharkrun.runtime.program.steps import RecordedSteps, Recording, StepBuffers, StepKey, submit
-from sharkrun.runtime.selection import Outcome, Selection
+from sharkrun.runtime.selection import Outcome, Selected, Selection
 from sharkrun.scheduling import LlmTask
 from sharkrun.system.serial_executor import SerialExecutor
 
 # The number of a step's last submission, on the first device. A future if another thread submits.
 _StepEnd = Future[int] | int
+_NO_TOKEN = Selected(0, 0.0, [])  # What a pooling model samples.
 
 
 class Model:
@@ -57,6 +58,9 @@ class Model:
             StepKey("prefill", BatchShape(token_budget, 1, 1, token_budget)),
             StepKey("decode", BatchShape(num_decodes, num_decodes, num_pages, num_decodes)),
         ]
+        if self._spec.pools:  # An encoder's step may be one sequence that is over the budget.
+            num_tokens = token_budget if self._steps.has_cache else max(token_budget, max_context)
+            keys = [StepKey("prefill", BatchShape(num_tokens, token_budget, 1, token_budget))]
         if has_adapters:
             num_bands = -(-token_budget // BAND)
             keys += [key._replace(shape=key.shape._replace(num_bands=num_bands)) for key in keys]
@@ -81,6 +85,7 @@ class Model:
         rows = task.rows
         num_tokens = sum([len(row.tokens) for row in rows])
         is_decode = num_tokens == len(rows) if self.device.is_cpu else num_tokens <= FEW_TOKENS
+        is_decode = is_decode and not self._spec.pools
         splits_rows = is_decode and num_tokens > len(rows)
         packed = Batch(task, selections, self._spec, slots, self._pages_per_span, splits_rows)
         return "decode" if is_decode else "prefill", packed
@@ -126,7 +131,10 @@ class Model:
         self._last_end_time = time.monotonic()
         seconds = self._last_end_time - start
         self.seconds += seconds
-        selected = batch.unpack(recording.picked, selections, self._spec.vocab_size)
+        if self._spec.pools:
+            selected = [_NO_TOKEN] * len(selections)
+        else:
+            selected = batch.unpack(recording.picked, selections, self._spec.vocab_size)
         logits = None if recording.logits is None else recording.logits.copy()
         self._free_buffers.append(buffers)  # Last: the next launch may overwrite them at once.
         return Outcome(selected, logits, start, seconds)

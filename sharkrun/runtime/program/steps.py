@@ -93,6 +93,10 @@ class RecordedSteps:
         self._cache = cache
         self._adapters = adapters
 
+    @property
+    def has_cache(self) -> bool:
+        return bool(self._cache)
+
     def new_buffers(self) -> StepBuffers:
         self._step_buffers.append(StepBuffers())
         return self._step_buffers[-1]
@@ -119,22 +123,24 @@ class RecordedSteps:
     def _record(self, buffers: StepBuffers, key: StepKey) -> Recording:
         shapes = key.shape.tables(self._spec)
         offsets, upload_bytes = _lay_out(shapes)
-        picked_bytes = _WORD * key.shape.num_picks * PICKED_WIDTH
+        picked_shape = 0 if self._spec.pools else key.shape.num_picks, PICKED_WIDTH
+        picked_bytes = _num_bytes(picked_shape)
         num_logits = key.shape.num_picks * self._spec.vocab_size if key.wants_logits else 0
         logits_bytes = _WORD * num_logits
         upload = self._grown(buffers, buffers.upload, upload_bytes)
         buffers.upload = upload
-        download = self._grown(buffers, buffers.download, picked_bytes + logits_bytes)
+        download = self._grown(buffers, buffers.download, picked_bytes + logits_bytes or _WORD)
         buffers.download = download
 
         hal = self._module.hal
         recorder = Recorder(hal, self.workspace, self._shared_allocations(key))
         _copy(recorder.first_commands, upload, self._device_tables(upload_bytes), upload_bytes)
         hal.barrier(recorder.first_commands)
-        picked, logits = self._record_kernels(recorder, key)
+        *sampled, logits = self._record_kernels(recorder, key)
         hal.barrier(recorder.last_commands)
-        _copy(recorder.last_commands, picked, download, picked_bytes)
-        _copy(recorder.last_commands, picked, self._previous_picked, picked_bytes)
+        for picked in sampled:
+            _copy(recorder.last_commands, picked, download, picked_bytes)
+            _copy(recorder.last_commands, picked, self._previous_picked, picked_bytes)
         if key.wants_logits:
             _copy(recorder.last_commands, logits, download, logits_bytes, at=picked_bytes)
 
@@ -143,7 +149,7 @@ class RecordedSteps:
         tables = [
             _view(sent, at, shape, np.int32) for at, shape in zip(offsets, shapes, strict=True)
         ]
-        host_picked = _view(received, 0, picked.view.shape, np.int32)
+        host_picked = _view(received, 0, picked_shape, np.int32)
         host_logits = None
         if key.wants_logits:
             host_logits = _view(received, picked_bytes, logits.view.shape, np.float32)
@@ -152,7 +158,10 @@ class RecordedSteps:
         return Recording(staging, recorder.finish(), host_tables, host_picked, host_logits)
 
     def _record_kernels(self, recorder: Recorder, key: StepKey) -> list[DeviceArray]:
-        """Records the entry point, and returns where it will leave `picked` and the logits."""
+        """Records the entry point, and returns where it will leave `picked` and the logits.
+
+        A pooling model has only its vectors.
+        """
         shapes = key.shape.tables(self._spec)
         offsets, size = _lay_out(shapes)
         uploaded = self._device_tables(size)
@@ -162,7 +171,8 @@ class RecordedSteps:
         )
         adapters = self._adapters if key.shape.num_bands else ()
         arguments = [tokens, self._previous_picked, *tables, *adapters, *self._cache]
-        return self._module.record(recorder, key.function, arguments, num_results=2)
+        num_results = 1 if self._spec.pools else 2
+        return self._module.record(recorder, key.function, arguments, num_results)
 
     def _shared_allocations(self, key: StepKey) -> set[int]:
         """Finds the allocations that a kernel on another GPU reads, by a trial recording.

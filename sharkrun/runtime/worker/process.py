@@ -54,7 +54,7 @@ class ProcessRunner:
         self._options = replace(
             self._options,
             token_budget=self.token_budget,
-            pages=self.num_pages,
+            pages=self.num_pages or None,  # An encoder has none.
             window_pages=self.num_side if bundle.manifest.window else None,
             state_slots=self.num_side if bundle.manifest.has_state else None,
             host_pages=self.num_host_pages,

@@ -30,6 +30,7 @@ _WORKER_BYTES = 64 << 20  # Python and the libraries, as measured.
 _TOKENIZER_GROWTH = 16  # Its memory, as a multiple of its file's size.
 _GPU_CONTEXT_BYTES = 512 << 20  # An allowance for what a driver takes for each process.
 _ACTIVATION_BYTES = 16  # For each token, and each input and output of the widest projection.
+_UNLISTED_WIDTH = 4096  # Stands for that projection in a model that takes no adapters.
 
 
 class ModelSpec(NamedTuple):
@@ -119,8 +120,8 @@ class _Sizer:
         options = self._spec.options
         self._check_fits(self._with_pages(options.pages or 1).size, "it takes at least")
         alone = sizing.count_pages(self._manifest, options, *self._memories.values())
-        if options.pages:
-            return alone
+        if options.pages or self._manifest.is_encoder:
+            return max(alone, 1)  # An encoder ignores its count of pages.
         longest = -(-self._manifest.max_context // self._manifest.page_size)
         counts = range(1, min(alone, options.max_sequences * longest) + 1)
         return bisect.bisect_left(
@@ -150,7 +151,7 @@ class _Sizer:
             host_pages=num_host_pages,
             state_slots=num_side if manifest.has_state else None,
         )
-        capacity = min(manifest.max_context, num_tokens)
+        capacity = min(manifest.max_context, _MAX_TOKENS if manifest.is_encoder else num_tokens)
         return SizedModel(self._spec._replace(options=options), self._fixed_bytes + pools, capacity)
 
     def _count_fixed_bytes(self, token_budget: int) -> Bytes:
@@ -163,7 +164,7 @@ class _Sizer:
         size[HOST] += 2 * (files[VMFB].size + sum(adapters))  # The server and the worker hold both.
         if TOKENIZER in files:
             size[HOST] += _TOKENIZER_GROWTH * files[TOKENIZER].size
-        widest = max(map(sum, manifest.adaptable.values()), default=0)
+        widest = max(map(sum, manifest.adaptable.values()), default=_UNLISTED_WIDTH)
         for name, memory in self._memories.items():
             size[name] += sizing.weight_bytes(manifest, memory.devices)
             size[name] += token_budget * widest * _ACTIVATION_BYTES
@@ -172,7 +173,7 @@ class _Sizer:
                 size[name] += _GPU_CONTEXT_BYTES
         first = next(iter(self._memories))
         if not manifest.cpu_architecture:  # A GPU sets aside logits for every token of a step.
-            size[first] += token_budget * 4 * manifest.vocab_size
+            size[first] += token_budget * 4 * manifest.output_width
         if self._draft:
             size[HOST] += _WORKER_BYTES
             size[first] += sizing.weight_bytes(self._draft, range(self._draft.num_devices))

@@ -10,6 +10,6 @@ __all__ = ["POST_ROUTES", "add_model_routes"]
 POST_ROUTES = {
     "/v1/chat/completions": Route(chat.parse, needs_grammar, size.count_choices),
     "/v1/completions": Route(completions.parse, needs_grammar, size.count_text_sequences),
-    "/tokenize": Route(tokens.tokenize),
-    "/detokenize": Route(tokens.detokenize),
+    "/tokenize": Route(tokens.tokenize, task=None),
+    "/detokenize": Route(tokens.detokenize, task=None),
 }

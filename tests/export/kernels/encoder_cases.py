@@ -5,6 +5,7 @@ import itertools
 import torch
 
 from sharkrun.export import ops
+from sharkrun.export.ops.pooling import POOLING_MODES
 from tests.export.kernels.cases import Case, i32, projection
 
 LENGTHS = (3, 150, 1, 17, 33)  # The second has several spans and tiles on every target.
@@ -24,9 +25,20 @@ def bidirectional(*shape, reach=0, **settings):
 
 
 def encoder_cases(order):
-    return {
-        "bidirectional_f16": bidirectional(2, 2, 32, operands="f16"),
+    x = torch.randn(13, 139)
+    rows = sequences([4, 1, 8])
+    segments = i32([[2, 1], [0, 3], [0, 0]])
+    tables = torch.randn(12, 139), torch.randn(2, 139)
+    positions = x, torch.randint(4, [13], dtype=torch.int32), rows, segments, *tables
+    made = {
+        "pool": Case(ops.Pool(POOLING_MODES), [(x, rows, segments)], {0: 1, 1: 2, 2: 1}),
+        "positions_and_types": Case(
+            ops.AddPositionsAndTypes(pad_token=1), [positions], {0: 1, 1: 1, 2: 2, 3: 1}
+        ),
         "bidirectional_bias": bidirectional(1, 1, 72, reach=20, scale=0.2),
         "bidirectional_window": bidirectional(2, 1, 134, window=9, operands="bf16"),
         "project_f32_gelu": projection(order, "f32", 37, 3, False, "gelu", "bias residual"),
     }
+    if order == "gpu":
+        made["bidirectional_f16"] = bidirectional(2, 2, 32, operands="f16")
+    return made

@@ -75,7 +75,7 @@ def test_instruction_sets_with_fma_that_round_alike_agree_bit_for_bit(target, na
         for target in (NATIVE, VULKAN)
         for name in named(
             "take|history|embed_q8|select|attend|store|group|spread|blend|adapt|positions|state"
-            "|bidirectional",
+            "|bidirectional|pool",
             target,
         )
     ],

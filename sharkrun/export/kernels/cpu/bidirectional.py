@@ -103,8 +103,8 @@ class _Attention:
             tokens = [span_start + first + n for n in range(self.height)]
             for token in tokens:  # Tokens are too far apart for the hardware to prefetch.
                 for ahead in (self.tile.key(token + self.height), self.tile.value(token)):
-                    for d in range(0, self.op.head_dim, LINE_WORDS):
-                        ahead.prefetch(d)
+                    for line in range(0, self.op.head_dim, LINE_WORDS):
+                        ahead.prefetch(line)
             keys = [self.tile.key(token) for token in tokens]
             dots = [[workgroup.variable(0.0) for _ in columns] for _ in keys]
             with self.kernel.loop(0, self.op.head_dim) as d:
