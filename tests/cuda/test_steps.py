@@ -40,7 +40,7 @@ with Engine.load(sys.argv[1], pages=1024, **{options}) as engine:
 
 
 @pytest.mark.parametrize(
-    ("num_rows", "launches_a_layer", "other_launches"), [(1, 7, 5), (128, 10, 6)]
+    ("num_rows", "launches_a_layer", "other_launches"), [(1, 7, 7), (128, 10, 8)]
 )
 def test_a_steady_step_is_one_submission_and_one_wait(
     num_rows, launches_a_layer, other_launches, tmp_path
@@ -107,7 +107,7 @@ with Engine.load(sys.argv[1], memory_fraction=1, token_budget=16384) as engine:
 """
     events = logged(tmp_path / "log", script, "--memory=256")
     first = next(index for index, each in enumerate(events) if each["event"] == "launch")
-    full = [e for e in events if e.get("kernel", "").startswith("Select") and e["grid"][0] > 15000]
+    full = [e for e in events if "SelectScan" in e.get("kernel", "") and e["grid"][0] > 15000]
     assert len(full) >= 3
     made = [each for each in events[first:] if each["event"] == "allocate"]
     logits = 4 * 16384 * TINY["vocab_size"]

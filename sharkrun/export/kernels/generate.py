@@ -1,6 +1,6 @@
 """Picks an op's kernels for a target, and writes them out as MLIR.
 
-`lower` turns an op into one or two stages, and `generate` writes a stage's kernel. It finds the
+`lower` turns an op into one or more stages, and `generate` writes a stage's kernel. It finds the
 function that emits the body in the tables below.
 """
 
@@ -41,6 +41,7 @@ from sharkrun.export.kernels.gpu import attention as gpu_attention
 from sharkrun.export.kernels.gpu import bidirectional as gpu_bidirectional
 from sharkrun.export.kernels.gpu import matmul as gpu_matmul
 from sharkrun.export.kernels.gpu import probes as gpu_probes
+from sharkrun.export.kernels.gpu import selection as gpu_selection
 from sharkrun.export.kernels.gpu import store as gpu_store
 from sharkrun.export.kernels.gpu import weights as gpu_weights
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
@@ -60,8 +61,6 @@ from sharkrun.export.ops.reorder import Reorder
 
 ArgumentType = TensorType | type[int] | None  # None is an optional argument that is left out.
 Launch = Callable[[ops.Stage, Sequence[Any]], Any]
-
-_SELECT_THREADS = 1024  # One workgroup reads a whole row of logits.
 
 
 def _cpu_project(workgroup: CpuWorkgroup, op: ops.Project, *buffers: Any) -> None:
@@ -101,7 +100,6 @@ _SHARED: _Kernels = {
     ops.Norm: norm.normalise,
     Reorder: reorder.reorder,
     ops.StoreTokens: history.store_tokens,
-    ops.Select: selection.select,
     spans.Merge: spans.merge,
     experts.Route: routing.route,
     experts.Group: routing.group,
@@ -121,6 +119,7 @@ _SHARED: _Kernels = {
 }
 _CPU: _Kernels = _SHARED | {
     ops.Embed: cpu_embedding.embed,
+    ops.Select: selection.select,
     ops.Project: _cpu_project,
     ops.RotateAndStore: cpu_store.rotate_and_store,
     ops.Attend: _cpu_attend,
@@ -138,6 +137,9 @@ _GPU: _Kernels = _SHARED | {
     ops.Attend: gpu_attention.attend,
     spans.Spans: gpu_attention.spans,
     ops.AttendBidirectional: gpu_bidirectional.attend,
+    gpu_selection.SelectScan: gpu_selection.scan,
+    gpu_selection.SelectSort: gpu_selection.sort,
+    gpu_selection.SelectMerge: gpu_selection.merge,
     Read: gpu_probes.read,
     Multiply: gpu_probes.multiply,
 }
@@ -156,6 +158,8 @@ def lower(
         q, cache, rows, layer, sinks = given
         states, cache = launch(spans.Spans(op), (q, cache, rows, layer))
         return launch(spans.Merge(op), (states, rows, sinks)), cache
+    if isinstance(op, ops.Select) and not target.isa:
+        return gpu_selection.lower(launch, given)
     return launch(op, given)
 
 
@@ -193,6 +197,6 @@ def _num_threads(stage: ops.Stage, target: Target) -> int:
         return gpu_bidirectional.THREADS
     if isinstance(stage, ops.Recur):
         return MAX_COLUMNS
-    if isinstance(stage, ops.Select) and not target.is_spirv:
-        return _SELECT_THREADS
+    if isinstance(stage, gpu_selection.STAGES):
+        return gpu_selection.THREADS
     return gpu_matmul.THREADS

@@ -407,6 +407,7 @@ def cases(order):
     # These build on this module.
     from tests.export.kernels.encoder_cases import encoder_cases
     from tests.export.kernels.mixer_cases import mixer_cases
+    from tests.export.kernels.sampling_cases import chunked_selection
 
     torch.manual_seed(0)
     project = functools.partial(projection, order)
@@ -424,6 +425,7 @@ def cases(order):
         ),
         "select_small": selection(13),
         "select_large": selection(1031),
+        "select_chunks": chunked_selection(8500),
         "history": stored_tokens(),
     }
     made |= {

@@ -21,8 +21,8 @@ ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 # GPU kernels take long to compile, and longer on llvmpipe. These cases reach every kernel, and each
 # emulated instruction. A card gets them all.
 ON_VULKAN = {
-    "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take|select_large"
-    "|project_(..fp4|fp8)_few|reorder|pool|bidirectional_(bias|window)"
+    "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take"
+    "|project_(..fp4|fp8)_few|select_(large|chunks)|reorder|pool|bidirectional_(bias|window)"
     "|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
     "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state|per_token",
     "emulated-mma": "project_(f16_gated|(q8_odd|int4)_few)|attend_f16|bidirectional_f16",
@@ -170,6 +170,10 @@ class Kernels:
         for (part,) in parts:
             assert torch.equal(part, whole[-len(part) :])
 
+    def samples_alone_as_in_a_batch(self, name):
+        whole, last = (self.run(name, arguments)[0] for arguments in self.cases[name].calls)
+        assert torch.equal(last, whole[-1:])
+
     def attends_alone_as_in_a_chunk(self, name):
         ((q, cache, rows, *rest),) = self.cases[name].calls
         whole, _ = self.run(name, (q, cache, rows, *rest))
@@ -188,6 +192,7 @@ class Kernels:
 CHECKS = {
     "": Kernels.matches_its_definition,
     "store": Kernels.rounds_values_as_torch_does,
+    "select_chunks": Kernels.samples_alone_as_in_a_batch,
     "project|bidirectional": Kernels.projects_alike_in_every_tiling,
     "attend_(?!f32|.*_few)": Kernels.attends_alone_as_in_a_chunk,
 }

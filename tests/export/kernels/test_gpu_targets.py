@@ -37,7 +37,7 @@ def build(name, weights, config, folder):
         source, target, [*dumps, f"--dump-compilation-phases-to={folder}"]
     )
     stream = next(folder.glob("*.stream.mlir")).read_text()
-    plain = (7 + 10) * config["num_hidden_layers"] + 5 + 6
+    plain = (7 + 10) * config["num_hidden_layers"] + 7 + 8
     # A layer adds four LoRAs and two norms' weights, the embedding one kernel and the head four.
     adapted = plain + 2 * ((4 + 2) * config["num_hidden_layers"] + 1 + 4)
     assert stream.count("stream.cmd.dispatch") == plain + adapted + 2

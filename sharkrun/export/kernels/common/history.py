@@ -5,8 +5,8 @@
 The history is paged as the KV cache is, and moves with it. So a prefix hit, a fork, a swap or a
 rejected draft needs nothing more, and the host sends nothing that grows with a sequence.
 
-`store_tokens` has a workgroup for each of the step's tokens. `count_tokens` is part of sampling:
-one workgroup walks one sequence's page table, and leaves a mark for each token of the vocabulary.
+`store_tokens` has a workgroup for each of the step's tokens. `count_tokens` is part of a CPU's
+sampling: it walks one sequence's page table, and leaves a mark for each token of the vocabulary.
 """
 
 from sharkrun.bundle.signature import Row
@@ -64,16 +64,8 @@ def count_tokens(marks: Scores, sequence: History, first_counted: Value) -> None
     stop = sequence.last + 1
     with workgroup.across(marks.size) as strip:
         marks.store(strip, workgroup.variable(0.0))
-    workgroup.memory_barrier()
-
-    # Threads share the positions. Those that meet the same token store the same value.
-    with kernel.loop(workgroup.thread, stop, workgroup.num_threads) as position:
+    with kernel.loop(0, stop) as position:
         marks.view[sequence[position].clamp(0, marks.size - 1)] = SEEN
-    workgroup.memory_barrier()
-
-    # Threads share the vocabulary, so that no two of them add to one count.
     with kernel.loop(first_counted.clamp(0, stop).to(INDEX), stop) as position:
         token = sequence[position].clamp(0, marks.size - 1).to(INDEX)
-        with kernel.when(token % workgroup.num_threads == workgroup.thread):
-            marks.view[token] = marks.view[token] + 1.0
-    workgroup.memory_barrier()
+        marks.view[token] = marks.view[token] + 1.0

@@ -1,4 +1,6 @@
-"""The sampling kernel, which turns each row of logits into a token and log-probabilities.
+"""Sampling, which turns each row of logits into a token and log-probabilities.
+
+This is the CPU's kernel, and the arithmetic that it shares with `gpu/selection.py`.
 
 A workgroup takes one row. Unless the row names a target token to score, it:
 
@@ -58,8 +60,7 @@ def select(
     kernel = workgroup.kernel
     scratch = kernel.scratch(logits.shape, "f32")
     (row,) = workgroup.grid(logits.size(0))
-    pick = picks.row(row.min(picks.size(0) - 1))
-    parameters = {field: pick[field] for field in Pick}
+    parameters = read_parameters(picks, row)
     original = Scores(workgroup, logits, row)
     working = Scores(workgroup, scratch, row)
 
@@ -80,20 +81,52 @@ def select(
     _write_logprobs(original, token, parameters[Pick.NUM_TOP], out.row(row))
 
 
-def _penalised(original: Scores, marks: Scores, sequence: History, penalty: View) -> Load:
-    """Counts a sequence's tokens into `marks`, and returns a reader of the penalised logits."""
+def read_parameters(picks: Buffer, row: Value) -> Parameters:
+    pick = picks.row(row.min(picks.size(0) - 1))
+    return {field: pick[field] for field in Pick}
+
+
+def penalise(
+    workgroup: Workgroup, logit: Value, count: Value, penalty: dict[Penalty, Value]
+) -> Value:
+    """Returns the logit of a token that is in the sequence, and was generated `count` times."""
     repetition = penalty[Penalty.REPETITION].view(F32)
     presence = penalty[Penalty.PRESENCE].view(F32)
     frequency = penalty[Penalty.FREQUENCY].view(F32)
+    scaled = (logit > 0.0).where(logit / repetition, logit * repetition)
+    return scaled - (count > 0.0).where(workgroup.fma(count, frequency, presence), 0.0)
+
+
+def edit_range(parameters: Parameters, edits: Buffer) -> tuple[Value, Value]:
+    start = parameters[Pick.FIRST_EDIT].clamp(0, edits.size(0))
+    stop = start + parameters[Pick.NUM_EDITS].clamp(0, edits.size(0) - start)
+    return start.to(INDEX), stop.to(INDEX)
+
+
+def edit(logit: Value, fields: View) -> Value:
+    """Applies one row of `edits` to its token's logit."""
+    penalty = fields[Edit.PENALTY].view(F32)
+    return (logit > 0.0).where(logit / penalty, logit * penalty) + fields[Edit.BIAS].view(F32)
+
+
+def noise(workgroup: Workgroup, token: Value, parameters: Parameters) -> Value:
+    """Returns a token's exponential variate. The largest weight over its variate is the sample."""
+    bits = scramble(token, parameters[Pick.KEY_LOW], parameters[Pick.KEY_HIGH])
+    return _exponential_variate(workgroup, bits)
+
+
+def _penalised(original: Scores, marks: Scores, sequence: History, penalty: View) -> Load:
+    """Counts a sequence's tokens into `marks`, and returns a reader of the penalised logits."""
+    fields = {field: penalty[field] for field in Penalty}
+    presence = fields[Penalty.PRESENCE].view(F32)
+    frequency = fields[Penalty.FREQUENCY].view(F32)
     needs_counts = (presence.math("absf") + frequency.math("absf")) > 0.0
     count_tokens(marks, sequence, needs_counts.where(penalty[Penalty.PROMPT_LENGTH], MAX_CONTEXT))
 
     def load(strip: Strip) -> Value:
         logit = original.load(strip)
         count = marks.load(strip) - SEEN  # Negative, for a token that has not been seen.
-        scaled = (logit > 0.0).where(logit / repetition, logit * repetition)
-        cost = (count > 0.0).where(marks.workgroup.fma(count, frequency, presence), 0.0)
-        return (count >= 0.0).where(scaled - cost, logit)
+        return (count >= 0.0).where(penalise(marks.workgroup, logit, count, fields), logit)
 
     return load
 
@@ -112,16 +145,11 @@ def _copy_masked(load: Load, working: Scores, mask_index: Value, masks: Buffer) 
 def _apply_edits(working: Scores, parameters: Parameters, edits: Buffer) -> None:
     """Step 2, on one thread. A forbidden token stays forbidden, whatever its bias."""
     workgroup = working.workgroup
-    start = parameters[Pick.FIRST_EDIT].clamp(0, edits.size(0))
-    stop = start + parameters[Pick.NUM_EDITS].clamp(0, edits.size(0) - start)
-    with workgroup.single_thread(), workgroup.kernel.loop(start.to(INDEX), stop.to(INDEX)) as index:
-        edit = edits.row(index)
-        given_token = edit[Edit.TOKEN]
-        penalty = edit[Edit.PENALTY].view(F32)
-        bias = edit[Edit.BIAS].view(F32)
-        token = given_token.clamp(0, working.size - 1)
+    start, stop = edit_range(parameters, edits)
+    with workgroup.single_thread(), workgroup.kernel.loop(start, stop) as index:
+        token = edits.row(index)[Edit.TOKEN].clamp(0, working.size - 1)
         old = working.view[token]
-        new = (old > 0.0).where(old / penalty, old * penalty) + bias
+        new = edit(old, edits.row(index))
         working.view[token] = (old > LOWEST).where(new.max(LOWEST), old)
 
 
@@ -137,10 +165,9 @@ def _sample(working: Scores, parameters: Parameters, max_logit: Value) -> Value:
 
     # Gumbel-max, with both sides exponentiated: the largest weight over an exponential variate.
     def perturbed(strip: Strip) -> Value:
-        bits = scramble(strip.index, parameters[Pick.KEY_LOW], parameters[Pick.KEY_HIGH])
-        noise = _exponential_variate(workgroup, bits)
+        variate = noise(workgroup, strip.index, parameters)
         weight = working.load(strip)
-        return (weight >= cutoff).where(weight / noise, LOWEST)
+        return (weight >= cutoff).where(weight / variate, LOWEST)
 
     return working.best(perturbed).column
 

@@ -51,8 +51,7 @@ class Workgroup(ABC):
     width: int  # The number of lanes.
     lane: Value  # i32: 0, 1, ... across the lanes. Valid once `grid` has been called.
     is_gpu: bool
-    num_threads = 1  # Scalar code runs on each of them.
-    thread: Size = 0  # This one's index. Valid once `grid` has been called.
+    thread: Size = 0  # This thread's index. Valid once `grid` has been called.
     has_fma = True
     has_f16 = False  # Whether the device converts between f16 and f32 itself.
 

@@ -1,21 +1,40 @@
 """A workgroup on a GPU: a CUDA block, whose lanes are its threads.
 
-A reduction goes through shared memory, in two stages with a barrier after each. Every thread stores
-its value, and 16 threads each combine every 16th of them. Then every thread combines those 16. It
-uses no warp shuffle, so neither the code nor the order depends on the subgroup size.
+A reduction has two stages. On CUDA and HIP, each 32 threads first combine their values with warp
+shuffles. Elsewhere, every thread stores its value in shared memory, and 16 threads each combine
+every 16th of them. Then every thread combines the first stage's results, from shared memory.
+Neither the code nor the order depends on the subgroup size.
 """
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.kernels.dsl.dispatch import Kernel
 from sharkrun.export.kernels.dsl.memory import Buffer
-from sharkrun.export.kernels.dsl.values import I32, INDEX, Size, Value
+from sharkrun.export.kernels.dsl.values import (
+    F32,
+    I32,
+    INDEX,
+    Operand,
+    Size,
+    Type,
+    Value,
+    intrinsic,
+)
 from sharkrun.export.kernels.dsl.workgroup import Combine, Strip, Workgroup
 
 _NUM_PARTIALS = 16  # The results of a reduction's first stage.
+_WARP = 32  # An AMD wave of 64 shuffles as two of them.
+_LLVM_POINTER = Type("!llvm.ptr<3>")
+# For each of `atomic`'s operations, the names that `llvm.atomicrmw` and `memref.atomic_rmw` use.
+_ATOMICS = {
+    "add": ("add", "addi"),
+    "or": ("_or", "ori"),
+    "max": ("max", "maxs"),
+}
 # On Vulkan, `gpu.barrier` orders workgroup memory alone.
 _SPIRV_FULL_BARRIER = (
     "spirv.ControlBarrier <Workgroup>, <Workgroup>, <AcquireRelease|UniformMemory|WorkgroupMemory>"
@@ -29,7 +48,6 @@ class GpuWorkgroup(Workgroup):
         super().__init__(Kernel(name, threads))
         self.target = target
         self.width = threads
-        self.num_threads = threads
         self.has_f16 = not target.is_spirv
         if target.family == "cuda":
             # The second number of `__launch_bounds__`. Without it, ptxas delays loads to save
@@ -37,12 +55,24 @@ class GpuWorkgroup(Workgroup):
             self.kernel.attributes.append(f"nvvm.minctasm = {max(256 // threads, 1)} : i32")
         # Reductions of one size and type reuse the same shared memory.
         self.exchange = functools.cache(self.kernel.local)
+        self._scan_memory = functools.cache(self.kernel.local)
 
     def grid(self, *counts: Size) -> list[Value]:
         coordinates = self.kernel.grid(*counts)
         self.thread = self.kernel.emit(INDEX, "gpu.thread_id x")
         self.lane = self.thread.to(I32)
         return coordinates
+
+    def limit_registers(self, num_resident: int) -> None:
+        """On CUDA, leaves registers for so many workgroups to share an SM."""
+        self.kernel.attributes = [
+            f"nvvm.minctasm = {num_resident} : i32" if each.startswith("nvvm.minctasm") else each
+            for each in self.kernel.attributes
+        ]
+
+    def unrolling(self, count: int) -> int:
+        """Returns `count`, or 1 where a driver compiles the kernel and can unroll it itself."""
+        return 1 if self.target.is_spirv else count
 
     def barrier(self) -> None:
         """Waits for all threads and their writes to shared memory, like `__syncthreads`."""
@@ -57,6 +87,14 @@ class GpuWorkgroup(Workgroup):
         for first in range(0, count, self.width):
             item = self.lane + first
             with self.kernel.when(item < count) if first + self.width > count else nullcontext():
+                yield item
+
+    @contextmanager
+    def share(self, start: Size, stop: Value) -> Iterator[Value]:
+        """Shares `range(start, stop)` between the threads, which all leave the loop together."""
+        with self.kernel.loop(start, stop, self.width) as first:
+            item = first + self.thread
+            with self.kernel.when(item < stop):
                 yield item
 
     def scalar_index(self, strip: Strip) -> Value:
@@ -83,9 +121,77 @@ class GpuWorkgroup(Workgroup):
         self.barrier()
 
     def reduce(self, value: Value, combine: Combine) -> Value:
-        partials = self.exchange(_NUM_PARTIALS, value.type)
-        self._reduce_columns(value, combine, partials, 0)
-        return fold([partials[at] for at in range(_NUM_PARTIALS)], combine)
+        if self.target.is_spirv:
+            partials = self.exchange(_NUM_PARTIALS, value.type)
+            self._reduce_columns(value, combine, partials, 0)
+            return fold([partials[at] for at in range(_NUM_PARTIALS)], combine)
+        for bit in range(_WARP.bit_length() - 1):
+            value = combine(value, self.shuffle_xor(value, 1 << bit))
+        num_warps = self.width // _WARP
+        partials = self.exchange(num_warps, value.type)
+        self.barrier()
+        with self.kernel.when(self.lane % _WARP == 0):
+            partials[self.lane // _WARP] = value
+        self.barrier()
+        return fold([partials[at] for at in range(num_warps)], combine)
+
+    def shuffle_xor(self, value: Value, mask: int) -> Value:
+        """Returns the 32-bit value of thread `lane ^ mask`, for a mask below 32, on CUDA or HIP."""
+        offset, width = (self.kernel.constant(each, I32) for each in (mask, _WARP))
+        result = self.kernel.fresh(value.type)
+        shuffle = f"gpu.shuffle xor {value}, {offset}, {width} : {value.type}"
+        self.kernel.lines.append(f"{result}, {result}_is_valid = {shuffle}")
+        return result
+
+    def sum_above(self, value: Value) -> Value:
+        """Returns the sum of the higher threads' values, in a fixed order. All must call it."""
+        size = _NUM_PARTIALS
+        values = self._scan_memory(self.width, value.type)
+        totals = self._scan_memory(self.width // size, value.type)
+        group = self.lane // size
+
+        def after(own: Value, terms: Sequence[Value]) -> Value:
+            return fold([(own < at).where(x, 0) for at, x in enumerate(terms)], Value.__add__)
+
+        values[self.lane] = value
+        self.barrier()
+        within = after(self.lane % size, [values[group * size + at] for at in range(size)])
+        with self.kernel.when(self.lane % size == 0):
+            totals[group] = within + value
+        self.barrier()
+        return after(group, [totals[at] for at in range(self.width // size)]) + within
+
+    def atomic(self, operation: str, shared: Buffer, index: Value, operand: Operand) -> Value:
+        """Updates an i32 in shared memory with one of `_ATOMICS`, and returns its old value.
+
+        A loop around it must run as often on every thread, as `share` does: llvmpipe takes each
+        atomic for a barrier.
+        """
+        kernel = self.kernel
+        operand = kernel.coerce(operand, I32)
+        for_llvm, for_spirv = _ATOMICS[operation]
+        if self.target.is_spirv:
+            at = f"{shared.name}[{index.to(INDEX)}] : (i32, {shared.memref}) -> i32"
+            return kernel.emit(I32, f"memref.atomic_rmw {for_spirv} {operand}, {at}")
+        # Through LLVM, `memref.atomic_rmw` would also order all other memory, with a fence.
+        base = f"memref.extract_aligned_pointer_as_index {shared.name} : {shared.memref} -> index"
+        address = kernel.emit(INDEX, base).to(I32) + index * 4
+        pointer = kernel.emit(_LLVM_POINTER, f"llvm.inttoptr {address} : i32 to {_LLVM_POINTER}")
+        scope = "block" if self.target.family == "cuda" else "workgroup"
+        update = f'{for_llvm} {pointer}, {operand} syncscope("{scope}") monotonic'
+        return kernel.emit(I32, f"llvm.atomicrmw {update} : {_LLVM_POINTER}, i32")
+
+    def larger(self, a: Value, b: Operand) -> Value:
+        """Returns `a.max(b)` in one instruction, for floats of which `b` is not NaN."""
+        if self.target.is_spirv:
+            return a.max(b)
+        return self.kernel.emit(F32, f"arith.maxnumf {a}, {self.kernel.coerce(b, F32)} : f32")
+
+    def fast_exp(self, x: Value) -> Value:
+        """Returns e**x for x <= 0. Unlike `exp`, its last bits differ between targets."""
+        if self.target.family != "cuda":
+            return self.exp(x)
+        return intrinsic("llvm.nvvm.ex2.approx.ftz", F32, x * math.log2(math.e))
 
     def sum_columns(self, value: Value, into: Buffer, start: Size) -> None:
         self._reduce_columns(value, Value.__add__, into, start)
