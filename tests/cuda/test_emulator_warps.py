@@ -57,6 +57,8 @@ LANE_ANSWERS = {
     as_number("vote.sync.all.pred %p0, %p1, -1"): LANES < 0,
     as_number("vote.sync.uni.pred %p0, %p1, -1"): LANES < 0,
     "st.shared.b32 [%slot], %t; bar.warp.sync -1; ld.shared.b32 %r0, [%shared+28]": 7 + 0 * LANES,
+    "bar.sync 0; cp.async.ca.shared.global [%slot], [%own], 4; cp.async.wait_all; bar.warp.sync -1;"
+    "ld.shared.b32 %r0, [%shared+4]": 4 + 0 * LANES,
     "st.shared.b32 [%shared+128], 0; bar.sync 0; atom.shared.add.u32 %r1, [%shared+128], %t;"
     "bar.sync 0; ld.shared.b32 %r0, [%shared+128]": LANES.sum() + 0 * LANES,
 }
@@ -75,8 +77,9 @@ def test_copies_fill_with_zeros_and_land_a_group_at_a_time(run):
         cp.async.cg.shared.global.L2::128B [%shared+{last}], [%base], 16;
         cp.async.commit_group;
         mov.b32 %r0, 6; cp.async.cg.shared::cta.global [%shared], [%base+16], 16, %r0;
-        cp.async.ca.shared.global [%shared+16], [%base+8], 8;
-        cp.async.ca.shared.global [%shared+24], [%base+-4096], 4, 0;
+        createpolicy.fractional.L2::evict_first.b64 %rd0, 1.0;
+        cp.async.ca.shared.global.L2::cache_hint [%shared+16], [%base+8], 8, %rd0;
+        cp.async.ca.shared.global.L2::cache_hint [%shared+24], [%base+-4096], 4, 0, %rd0;
         {{ .reg .pred p; setp.eq.b32 p, 0, 1;
           cp.async.ca.shared.global [%shared+28], [%base], 4, p; }}
         cp.async.commit_group; cp.async.wait_group 1;

@@ -69,6 +69,7 @@ typedef struct {
   //   e  a destination of either width      p  a predicate, which may be negated
   //   m  an address in brackets             l  a label
   //   i  an immediate                       |  comes between two destinations
+  //   f  a decimal fraction, whose value is dropped
   char operands[MAX_OPERANDS + 16];
   Handler *handler;
   Flow flow;
@@ -210,5 +211,5 @@ void add_opcode(const char *pattern, Opcode opcode);
 void drop_hints(char *name);
 bool is_known_opcode(const char *name);
 // `given` has a letter for each operand: r and R for registers of up to 32 and of 64 bits, i for an
-// immediate, ! for a negated predicate, _ for the sink, m for an address and l for a label.
+// immediate, ! for a negated predicate, _ for the sink, and m, l, f and | as above.
 const Opcode *find_opcode(const char *name, const char *given);

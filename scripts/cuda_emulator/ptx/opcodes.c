@@ -75,7 +75,7 @@ static bool starts_with(const char *name, const char *start) {
 void drop_hints(char *name) {
   static const char *const EVERYWHERE[] = {
       "::cta",   ".L1::no_allocate", ".L1::evict_first", ".L1::evict_last", ".L1::evict_normal",
-      ".L2::64B", ".L2::128B",       ".L2::256B",        NULL};
+      ".L2::64B", ".L2::128B",       ".L2::256B",        ".L2::cache_hint", NULL};
   // Threads run one at a time here, so every access is as strongly ordered as it can be.
   static const char *const IN_ACCESSES[] = {".ca",       ".cg",      ".cs",      ".cv",      ".wb",
                                             ".volatile", ".relaxed", ".acquire", ".release", ".acq_rel",

@@ -88,6 +88,11 @@ static void prefetch_bulk(Warp *warp, const Instruction *instruction) {
   }
 }
 
+// A policy is a hint to the cache, so its value does not matter here.
+static void create_policy(Warp *warp, const Instruction *instruction) {
+  write_result(warp, instruction->operands[0], (Plane[2]){0}, 2);
+}
+
 // Threads run one at a time here, so their accesses are in order already.
 static void fence(Warp *warp, const Instruction *instruction) {}
 
@@ -127,6 +132,9 @@ AT_LOAD(add_async_opcodes) {
   add_opcode("cp.async.wait_all", (Opcode){"", wait_for_all, .target = 80});
   add_opcode("prefetch{,.global}.{L1,L2}", (Opcode){"m", prefetch});
   add_opcode("cp.async.bulk.prefetch.L2.global", (Opcode){"ms", prefetch_bulk, .target = 90});
+  const char *policies = "createpolicy.fractional.L2::evict_{first,last,normal,unchanged}.b64";
+  add_opcode(policies, (Opcode){"D", create_policy, .target = 80});
+  add_opcode(policies, (Opcode){"Df", create_policy, .target = 80});
   add_opcode("fence{,.sc,.acq_rel,.acquire,.release}.{cta,gpu,sys}", (Opcode){"", fence});
   add_opcode("membar.{cta,gl,sys}", (Opcode){"", fence});
   add_opcode("fence.proxy.async{,.shared}", (Opcode){"", fence_async_proxy, .target = 90});

@@ -188,6 +188,10 @@ static char take_operand(Parser *parser, Operand *operand) {
     *operand = (Operand){.plane = PLANE_SINK};
     return '_';
   }
+  if (isdigit((u8)parser->token[0]) && strchr(parser->token, '.')) {
+    advance(parser);
+    return 'f';
+  }
   bool is_negated = accept(parser, "!");
   *operand = take_value(parser);
   operand->is_negated = is_negated;
@@ -213,6 +217,15 @@ static void take_operands(Parser *parser, Instruction *instruction, char *letter
   instruction->num_operands = count;
 }
 
+static void drop_cache_policy(Parser *parser, Instruction *instruction, char *letters) {
+  size_t length = strlen(letters);
+  if (!length || !strchr("Ri", letters[length - 1])) {
+    refuse(parser, ".L2::cache_hint needs a policy of 64 bits as the last operand");
+  }
+  letters[length - 1] = '\0';
+  instruction->num_operands--;
+}
+
 // Statements
 
 static void check_target(Parser *parser, const char *name, int target) {
@@ -235,6 +248,7 @@ static void parse_instruction_or_label(Parser *parser) {
     APPEND(parser->labels, word);
     return;
   }
+  bool has_cache_policy = strstr(word.name, ".L2::cache_hint");
   drop_hints(word.name);
   if (!is_known_opcode(word.name)) {
     refuse(parser, "unknown opcode %s in kernel %s", word.name, parser->kernel->name);
@@ -248,6 +262,7 @@ static void parse_instruction_or_label(Parser *parser) {
   } else {
     char letters[4 * MAX_OPERANDS + 1] = "";
     take_operands(parser, &instruction, letters);
+    if (has_cache_policy) drop_cache_policy(parser, &instruction, letters);
     instruction.opcode = find_opcode(word.name, letters);
     if (!instruction.opcode) {
       refuse(parser, "the opcode %s does not take these operands", word.name);
