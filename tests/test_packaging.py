@@ -6,13 +6,15 @@ import re
 import shutil
 import subprocess
 import sys
-import urllib.request
 import venv
 import zipfile
 
+import anthropic
 import pytest
 
 import sharkrun
+from tests.families import save_adapter
+from tests.server.running import Client
 from tests.support import ROOT, scratch, tiny_bundle, tiny_checkpoint
 from tests.support import sharkrun as from_checkout
 
@@ -100,18 +102,31 @@ def test_a_run_only_install_has_all_that_running_imports(run_only):
     run(run_only / "python", "-c", f"import {', '.join(imports)}")
 
 
-def test_a_run_only_install_serves_the_page(run_only):
-    command = [run_only / "sharkrun", "serve", "--vmfb", tiny_bundle(), "--port=0"]
+def test_a_run_only_install_is_a_service(run_only, tmp_path):
+    """Two models from a config file, the page, an adapter, and the real clients of two APIs."""
+    save_adapter(tiny_checkpoint()[1], tmp_path / "tuned")
+    models = (f"[[models]]\nname = '{name}'\nvmfb = '{tiny_bundle()}'\n" for name in "ab")
+    config = tmp_path / "sharkrun.toml"
+    config.write_text("version = 1\nport = 0\nlora_dir = '.'\n" + "".join(models))
+    command = [run_only / "sharkrun", "serve", "--config", config]
     options = {"cwd": scratch(), "env": CLEAN, "stderr": subprocess.PIPE, "text": True}
+    chat = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 8}
+    chat["extra_body"] = {"temperature": 0, "ignore_eos": True}
     with subprocess.Popen(command, **options) as server:
         try:
-            url = next(
-                m[1] for line in server.stderr if (m := re.search(r"(http://[\d.:]+)", line))
-            )
-            with urllib.request.urlopen(url) as page:
-                assert page.read() == (ROOT / "sharkrun/server/page/index.html").read_bytes()
+            port = next(m[1] for line in server.stderr if (m := re.search(r"http:.*:(\d+)", line)))
+            user = Client(int(port))
+            assert user.call("/").text == (ROOT / "sharkrun/server/page/index.html").read_text()
+            adapter = {"model": "b", "lora_name": "tuned", "lora_path": "tuned"}
+            assert user.call("/v1/load_lora_adapter", adapter).status == 200
+            with user.client, anthropic.Anthropic(base_url=user.url, api_key="none") as other:
+                plain = user.client.chat.completions.create(model="a", **chat)
+                same, tuned = (other.messages.create(model=name, **chat) for name in ("b", "tuned"))
         finally:
             server.terminate()
+        log = server.stderr.read()
+    assert plain.choices[0].message.content == same.content[0].text != tuned.content[0].text
+    assert f"model tuned, id {tuned._request_id}" in log and server.returncode == 0
 
 
 def test_a_run_only_install_says_what_export_needs(run_only):

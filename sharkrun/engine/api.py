@@ -70,7 +70,18 @@ class Engine:
     Make one with `load`, or from a bundle and options that are already in hand.
     """
 
-    def __init__(self, bundle: Bundle, options: EngineOptions, *observers: Observer) -> None:
+    def __init__(
+        self,
+        bundle: Bundle,
+        options: EngineOptions,
+        *observers: Observer,
+        preprocessor: Preprocessor | None = None,
+    ) -> None:
+        """A front end that loads a bundle again and again may keep one `preprocessor` for it.
+
+        Parsing a tokenizer holds the GIL, and so stalls the other engines in a process.
+        """
+        self._owns_preprocessor = preprocessor is None
         self.manifest = bundle.manifest
         self._task_ids = itertools.count()
         self._bundle_hold = ExitStack()  # Keeps a bundle of the cache from being removed.
@@ -82,9 +93,11 @@ class Engine:
             runner = open_runner(bundle, options)
             on_failure.callback(runner.close)
             self._scheduler = _make_scheduler(self.manifest, options, runner)
-            self.preprocessor = Preprocessor(
+            self.preprocessor = preprocessor or Preprocessor(
                 bundle, self._scheduler.capacity, runner.adapters, options.tool_format
             )
+            self.preprocessor.capacity = self._scheduler.capacity
+            self.preprocessor.adapters = list(runner.adapters)
             if options.trace is not None:
                 self._trace = ChromeTrace(Path(options.trace).absolute())
                 observers = (*observers, self._trace)
@@ -310,7 +323,8 @@ class Engine:
         self._supervisor.close()
         if self._supervisor.is_forked:  # The grammar process and the trace belong to the parent.
             return
-        self._tokenizer.close()
+        if self._owns_preprocessor:
+            self._tokenizer.close()
         self._bundle_hold.close()
         if trace := self._trace:
             self._trace = None

@@ -71,9 +71,11 @@ class Local:
         options: EngineOptions,
         model: str,
         instruments: Instruments | None = None,
+        preprocessor: Preprocessor | None = None,
     ) -> None:
+        """A model that is loaded more than once keeps the last two from one time to the next."""
         self.metrics = Metrics(model, options, instruments)
-        self.engine = Engine(bundle, options, self.metrics)
+        self.engine = Engine(bundle, options, self.metrics, preprocessor=preprocessor)
         self.metrics.engine = self.engine
         self.adapter_folders = dict(options.lora)  # By name. Replaced whole, for other threads.
         self._adapter_lock = threading.Lock()

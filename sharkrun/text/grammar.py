@@ -64,6 +64,10 @@ class Vocabulary:
         for sandbox in self._sandboxes:
             sandbox.close()
 
+    def stop_checkers(self) -> None:
+        for sandbox in self._sandboxes:
+            sandbox.stop_checker()
+
     def _compile(self, lark: str, param: str) -> Constraint:
         problem = f"the {param} cannot be used"
         grammar = llguidance.LLMatcher.grammar_from_lark(lark)

@@ -67,6 +67,10 @@ class GrammarSandbox:
 
     def close(self) -> None:
         self._is_closed = True
+        self.stop_checker()
+
+    def stop_checker(self) -> None:
+        """Ends the checker's process. The next grammar starts another."""
         with self._lock:
             if self._child:
                 self._kill()

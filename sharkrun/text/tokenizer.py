@@ -265,8 +265,17 @@ class Tokenizer:
         return self._tokenizer.token_to_id(text) if self._tokenizer else None
 
     def close(self) -> None:
-        if "_vocabulary" in vars(self) and not isinstance(self._vocabulary, str):
-            self._vocabulary.close()
+        if vocabulary := self._built_vocabulary():
+            vocabulary.close()
+
+    def stop_checkers(self) -> None:
+        """Ends the processes that check grammars, until the next grammar comes."""
+        if vocabulary := self._built_vocabulary():
+            vocabulary.stop_checkers()
+
+    def _built_vocabulary(self) -> "Vocabulary | None":
+        vocabulary = vars(self).get("_vocabulary")
+        return None if isinstance(vocabulary, str) else vocabulary
 
     @property
     def vocabulary(self) -> "Vocabulary":

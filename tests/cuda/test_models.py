@@ -108,6 +108,23 @@ def test_a_draft_model_gives_the_solo_bits(solo, tmp_path, monkeypatch):
     assert stats["accepted_tokens"] > 10
 
 
+@pytest.mark.slow
+def test_models_take_turns_on_the_card_with_an_adapter_loaded_later(lora, solo):
+    def ask(name, line):
+        body = {"model": name, "prompt": line["prompt"], **SAMPLING}
+        return [each["logprobs"]["token_logprobs"] for each in server.json(TEXT, body)["choices"]]
+
+    folder = lora.rpartition("=")[2]
+    flags = "--vmfb", bundle(), "--served-model-name=a", "--served-model-name=b", "--memory-gb=0.8"
+    with Server(bundle(), *flags, "--lora-dir", folder, prefix=[SCRIPT]) as server:
+        answers = [ask("a", LINES[0])]
+        adapter = {"lora_name": "tuned", "lora_path": folder}
+        assert server.call("/v1/load_lora_adapter", adapter).status == 200
+        answers += [ask("tuned", LINES[1]), ask("b", LINES[0]), ask("tuned", LINES[1])]
+        assert server.log.count("to make room") == 2 and "MiB on cuda://0" in server.log
+    assert answers == [[choice["logprobs"] for choice in choices] for choices in solo[:2]] * 2
+
+
 def test_the_server_gives_the_solo_bits(lora, solo):
     def ask(line):
         body = {"model": line.get("adapter"), "prompt": line["prompt"], **SAMPLING}

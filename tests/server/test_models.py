@@ -1,9 +1,12 @@
 """Several models on one port, in a real server."""
 
+import asyncio
 import json
 import re
 import signal
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import pytest
@@ -13,7 +16,9 @@ from sharkrun import Engine, Sampling, SharkrunError
 from sharkrun.bundle.files import Bundle
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.server.models.budget import ModelSpec, size_models
+from sharkrun.server.models.pool import ModelPool
 from tests.server.running import CHAT, MESSAGES, TEXT, Server, events, frozen
+from tests.server.test_preparing import until
 from tests.support import (
     copy_bundle,
     edit_manifest,
@@ -129,7 +134,9 @@ def test_models_take_turns_in_the_budget_and_come_back_warm(other, solo):
             wait_for(lambda: waiting()["b"] == 1)
             leaver.close()
             wait_for(lambda: waiting()["b"] == 0)
-            second = threads.submit(server.json, TEXT, ask("b", prompt="other"))
+            second = threads.submit(
+                server.json, TEXT, ask("b", prompt="other", guided_regex="[a-z]+")
+            )
             wait_for(lambda: waiting()["b"] == 1)
             third = threads.submit(server.json, TEXT, ask("a"))
             wait_for(lambda: waiting()["a"] == 1)
@@ -144,6 +151,7 @@ def test_models_take_turns_in_the_budget_and_come_back_warm(other, solo):
         assert metric(server, "sharkrun:model_loads_total") == {"a": 2, "b": 1}
         assert metric(server, "vllm:prompt_tokens_total") == {"a": 300, "b": 5}
         assert metric(server, "sharkrun:model_memory_bytes") == {"a": model.size["host"], "b": 0}
+        assert psutil.Process(server.process.pid).children() == workers(server.process.pid)
         assert re.findall(r"Unloading (\w), to make room", server.log) == ["a", "b"]
 
 
@@ -163,6 +171,26 @@ def test_an_idle_model_goes_and_a_broken_one_fails_alone(solo):
         assert server.call("/health?model=b").status == 200
 
 
+def test_an_unload_frees_the_engine_and_keeps_the_tokenizer():
+    async def use(pool):
+        async with pool.use("m0") as backend:
+            constraint = backend.preprocessor.compile(Sampling(regex=f"a{len(tokenizers)}"))
+            assert constraint and backend.preprocessor.capacity == pool.listings()[0].capacity
+            tokenizers.append(backend.preprocessor.tokenizer)
+            return weakref.ref(backend.engine)
+
+    async def run():
+        with closing(ModelPool(*sized(tiny_bundle(), pages=8), idle_timeout=0.01)) as pool:
+            for _ in range(2):
+                engine = await use(pool)
+                await until(lambda: pool.listings()[0].state == "unloaded")
+                assert engine() is None
+
+    tokenizers = []
+    asyncio.run(run())
+    assert tokenizers[0] is tokenizers[1]
+
+
 def test_a_stop_does_not_wait_for_a_load_past_the_drain():
     with Server(tiny_bundle(), "--idle-timeout=0", "--drain-timeout=0.1") as server:
         waiting = server.send(TEXT, ask("any name"))
@@ -180,8 +208,10 @@ def long_context():
 
 
 def test_caches_share_what_the_weights_leave(long_context):
-    (one,), _ = sized(long_context, pages=1024)
-    two_gb = 2 * one.size["host"] / 2**30
+    (one, _), budget = sized(long_context, long_context, pages=1024, memory_gb=1)
+    for_tokenizers = 2**30 - budget["host"]
+    assert for_tokenizers > 0
+    two_gb = (2 * one.size["host"] + for_tokenizers) / 2**30
     models, budget = sized(long_context, long_context, memory_gb=two_gb)
     assert [each.capacity for each in models] == [16384, 16384]
     assert models[0].size + models[1].size <= budget

@@ -27,7 +27,7 @@ _TOKENS_WHEN_SWAPPING = 32768
 _TOKENS_A_SEQUENCE = 2048  # A recurrent model gets states for a sequence of each so many tokens.
 _MAX_TOKENS = 2**31 - 1
 _WORKER_BYTES = 64 << 20  # Python and the libraries, as measured.
-_TOKENIZER_GROWTH = 16  # Its memory, as a multiple of its file's size.
+_TOKENIZER_GROWTH = 20  # Its memory, as a multiple of its file's size.
 _GPU_CONTEXT_BYTES = 512 << 20  # An allowance for what a driver takes for each process.
 _ACTIVATION_BYTES = 16  # For each token, and each input and output of the widest projection.
 _UNLISTED_WIDTH = 4096  # Stands for that projection in a model that takes no adapters.
@@ -54,10 +54,14 @@ def size_models(
 ) -> tuple[list[SizedModel], Bytes]:
     """Returns the models with their sizes, and the budget. Each model fits it alone."""
     host_free = host.free_memory()
+    files = [spec.bundle.manifest.files for spec in specs]
+    # The server keeps every tokenizer, so those come out of the budget once and for all.
+    kept = _TOKENIZER_GROWTH * sum(each[TOKENIZER].size for each in files if TOKENIZER in each)
+    host_budget = max(_allowance(host_free, memory_gb) - kept, 0)
     sizers = []
     for spec in specs:
         try:
-            sizers.append(_Sizer(spec, host_free, memory_gb))
+            sizers.append(_Sizer(spec, host_budget, memory_gb))
         except SharkrunError as error:
             raise SharkrunError(f"{spec.name}: {error}") from error
     budget = Bytes()
@@ -76,13 +80,14 @@ def size_models(
 class _Sizer:
     """Works out what one model takes with a cache of any size. It refuses one that cannot load."""
 
-    def __init__(self, spec: ModelSpec, host_free: int, memory_gb: float | None) -> None:
+    def __init__(self, spec: ModelSpec, host_budget: int, memory_gb: float | None) -> None:
         _check_loadable(spec)
         manifest = spec.bundle.manifest
-        found = find_memories(spec.bundle, spec.options, host_free)
-        self.budget = Bytes({HOST: _allowance(host_free, memory_gb)})
-        for name, memory in found.items():
-            self.budget[name] = _allowance(memory.free, memory_gb)
+        found = find_memories(spec.bundle, spec.options, host_budget)
+        self.budget = Bytes(
+            {name: _allowance(each.free, memory_gb) for name, each in found.items()}
+        )
+        self.budget[HOST] = host_budget
         self._memories = {
             name: each._replace(free=self.budget[name]) for name, each in found.items()
         }
@@ -162,8 +167,6 @@ class _Sizer:
         adapters = [_folder_bytes(Path(folder)) for folder in options.lora.values()]
         size = Bytes({HOST: _WORKER_BYTES})
         size[HOST] += 2 * (files[VMFB].size + sum(adapters))  # The server and the worker hold both.
-        if TOKENIZER in files:
-            size[HOST] += _TOKENIZER_GROWTH * files[TOKENIZER].size
         widest = max(map(sum, manifest.adaptable.values()), default=_UNLISTED_WIDTH)
         for name, memory in self._memories.items():
             size[name] += sizing.weight_bytes(manifest, memory.devices)

@@ -7,6 +7,7 @@ from asyncio import Future
 from contextlib import ExitStack
 from dataclasses import replace
 
+from sharkrun.engine import Preprocessor
 from sharkrun.errors import ModelError, SharkrunError
 from sharkrun.server.backend import Local
 from sharkrun.server.instruments import Instruments
@@ -34,6 +35,11 @@ class Member:
         self.num_loads = 0
         self.instruments = Instruments(self.name)
         self._model = model
+        # Parsing a tokenizer and building its vocabulary hold the GIL. In a load, that would stall
+        # the other models' streams.
+        _, bundle, options = model.spec
+        self._preprocessor = Preprocessor(bundle, model.capacity, (), options.tool_format)
+        self._preprocessor.tokenizer.spell(0)
         self._adapter_folders = dict(model.spec.options.lora)  # As of the last unload.
 
     def listing(self) -> Listing:
@@ -65,10 +71,13 @@ class Member:
         spec = self._model.spec
         with ExitStack() as on_failure:
             backend = Local(
-                spec.bundle, replace(spec.options, lora={}), self.name, self.instruments
+                spec.bundle,
+                replace(spec.options, lora={}),
+                self.name,
+                self.instruments,
+                self._preprocessor,
             )
             on_failure.enter_context(backend.engine)
-            backend.preprocessor.tokenizer.spell(0)  # Builds the vocabulary before any stream.
             self._load_adapters(backend)
             on_failure.pop_all()
         _log.info("Loaded %s in %.1f s", self.name, time.monotonic() - start)
@@ -78,6 +87,7 @@ class Member:
         """Closes the engine, which writes its last pages to the disk cache, and frees it."""
         assert self.backend
         self.backend.engine.close()
+        self._preprocessor.tokenizer.stop_checkers()
         self._adapter_folders = self.backend.adapter_folders
         self.backend = None
         gc.collect()  # The engine's parts refer to each other.
