@@ -26,7 +26,7 @@ from scripts.benchmarks.serving import serving
 from sharkrun.bundle.files import TOKENIZER, Bundle
 from sharkrun.text.tokenizer import Tokenizer
 
-LLAMA_FLAGS = "--no-kv-unified --flash-attn on"
+LLAMA_FLAGS = "--no-kv-unified --flash-attn off --batch-size 256"  # The best in a trial.
 
 
 class Sharkrun:
