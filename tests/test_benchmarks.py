@@ -2,17 +2,24 @@
 
 import ast
 import importlib.util
+import os
 import pkgutil
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import platformdirs
 import pytest
 
 from scripts.benchmarks import __main__ as benchmarks
 from scripts.benchmarks import chart, host_time, ingress, report
+from scripts.benchmarks.models import CACHE
+from scripts.benchmarks.peers.build import LLAMA_BUILD
 
 ROOT = Path(__file__).parents[1]
+USERS_CACHE = platformdirs.user_cache_path("sharkrun")  # Tests get an empty one.
+LLAMA_SERVER = USERS_CACHE / LLAMA_BUILD.relative_to(CACHE.parent) / "bin/llama-server"
 
 
 def test_with_no_name_every_benchmark_is_listed():
@@ -36,6 +43,20 @@ def test_each_benchmark_starts(name, capsys):
         benchmarks.main([name, "--help"])
     assert caught.value.code == 0
     assert capsys.readouterr().out.startswith(f"usage: python -m scripts.benchmarks {name}")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not LLAMA_SERVER.exists(), reason="needs the benchmark's build of llama-server")
+def test_neither_server_computes_agents_prompts_twice_even_after_a_restart():
+    flags = ["--dry-run", "--start=800", "--turns=4", "--threads=1"]
+    command = [sys.executable, "-m", "scripts.benchmarks", "agents", *flags]
+    env = os.environ | {"SHARKRUN_CACHE": str(USERS_CACHE)}
+    table = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+    counts = re.findall(r"\| ([\d,]+) of ", table)
+    theirs = 800 + 16 * (200 + 16)  # Each turn has some markup.
+    ours = theirs + 16 * 16  # And starts within a page.
+    assert 4000 < int(counts[0].replace(",", "")) <= ours
+    assert 4000 < int(counts[1].replace(",", "")) <= theirs
 
 
 def test_timers_alternate_after_a_round_to_warm_up():
