@@ -36,7 +36,7 @@ from torch.nn.functional import pad
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.kernels.dsl.values import F32, I8, I32, Value
-from sharkrun.export.weights import numbers, readers
+from sharkrun.export.weights import halves, numbers, readers
 from sharkrun.export.weights.base import (
     BLOCK,
     CHUNK,
@@ -52,7 +52,7 @@ from sharkrun.export.weights.registry import get_format
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
     from sharkrun.export.kernels.dsl.workgroup import Workgroup
-    from sharkrun.export.kernels.gpu.matrix import Words
+    from sharkrun.export.kernels.gpu.matrix import MatrixUnit, Words
     from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 
 __all__ = ["BLOCK", "Quantised", "QuantisedFormat", "Quantiser", "as_tensor"]
@@ -332,6 +332,23 @@ class QuantisedFormat(WeightFormat):
 
     def gpu_floats(self, workgroup: GpuWorkgroup, loaded: Words) -> list[Value]:
         return readers.GpuRun(self.layout, loaded).floats(workgroup, self)
+
+    def gpu_code_pairs(
+        self, workgroup: GpuWorkgroup, run: readers.GpuRun
+    ) -> halves.CodePairs | None:
+        """Emits a run's codes as f16, if the format has a short way to on this target."""
+        return None
+
+    def gpu_operands(self, unit: MatrixUnit, loaded: Words) -> Words:
+        workgroup = unit.workgroup
+        run = readers.GpuRun(self.layout, loaded)
+        has_halves = unit.kind == "f16" and workgroup.has_f16
+        codes = self.gpu_code_pairs(workgroup, run) if has_halves else None
+        if codes is None:
+            return super().gpu_operands(unit, loaded)
+        scale, *others = run.terms(workgroup, self)
+        offset = others[0] if others and not self.has_zero_points else None
+        return halves.scaled(codes, scale, offset)
 
 
 class Quantiser(QuantisedFormat):

@@ -256,7 +256,7 @@ class GpuRun:
 
     def __init__(self, layout: CodeLayout, loaded: Words) -> None:
         self._layout = layout
-        self._low = loaded[: -layout.gpu_extra_words]
+        self.low = loaded[: -layout.gpu_extra_words]
         self.extras = loaded[-layout.gpu_extra_words :]
 
     def field_pairs(self) -> list[Value]:
@@ -264,14 +264,14 @@ class GpuRun:
         layout = self._layout
         mask = layout.low_mask * BOTH_HALVES
         shifts = range(0, 16, layout.low_bits)
-        pairs = [(word >> shift) & mask for word in self._low for shift in shifts]
+        pairs = [(word >> shift) & mask for word in self.low for shift in shifts]
         for index in range(len(pairs) if layout.high_bits else 0):
             high = self.extras[-1] >> (index * layout.high_bits)
             pairs[index] |= (high & (layout.high_mask * BOTH_HALVES)) << layout.low_bits
         return pairs
 
-    def floats(self, workgroup: GpuWorkgroup, format: QuantisedFormat) -> list[Value]:
-        """Emits the run's f32 weights."""
+    def terms(self, workgroup: GpuWorkgroup, format: QuantisedFormat) -> list[Value]:
+        """Emits the f32 terms of the run's group."""
         layout = self._layout
         terms = []
         for term, kind in enumerate(layout.term_types):
@@ -280,5 +280,10 @@ class GpuRun:
                 multiplier = self.extras[layout.num_terms + term]
                 value *= numbers.widen(workgroup, multiplier, format.multiplier_type)
             terms.append(value)
+        return terms
+
+    def floats(self, workgroup: GpuWorkgroup, format: QuantisedFormat) -> list[Value]:
+        """Emits the run's f32 weights."""
+        terms = self.terms(workgroup, format)
         fields = [field for pair in self.field_pairs() for field in (pair & 0xFFFF, pair >> 16)]
         return [_weight(format, workgroup, field, terms) for field in fields]

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import math
 import re
+import struct
 from abc import abstractmethod
 from typing import TYPE_CHECKING
 
@@ -24,7 +25,7 @@ import torch
 from torch import Tensor
 
 from sharkrun.export.kernels.dsl.values import I32, Value
-from sharkrun.export.weights import numbers
+from sharkrun.export.weights import halves, numbers
 from sharkrun.export.weights.base import CHUNK
 from sharkrun.export.weights.quantise import QuantisedFormat
 from sharkrun.export.weights.uniform import UniformFormat
@@ -32,6 +33,8 @@ from sharkrun.export.weights.uniform import UniformFormat
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
     from sharkrun.export.kernels.dsl.workgroup import Workgroup
+    from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
+    from sharkrun.export.weights.readers import GpuRun
 
 _NAME = re.compile(
     r"(int4|int8|fp8|nvfp4)_g([1-9]\d{0,6})(?:_(f32|bf16|f16|e8m0))?(_zp)?(?:_r(\d{1,7}))?"
@@ -116,6 +119,14 @@ class Fp8(ScaledFormat):
     def field_value(self, workgroup: Workgroup, field: Value) -> Value:
         return numbers.widen(workgroup, field, "e4m3")
 
+    def gpu_code_pairs(self, workgroup: GpuWorkgroup, run: GpuRun) -> halves.CodePairs | None:
+        """Extends each byte's sign to 16 bits, and then does what `numbers.widen` does."""
+        if workgroup.target.family != "cuda":
+            return None
+        extended = [halves.permute(word, 0, pick) for word in run.low for pick in (0xA280, 0xB391)]
+        pairs = [halves.as_pair((word << 7) & 0xBF80BF80) for word in extended]
+        return halves.CodePairs(pairs, numbers.E4M3_OVER_F16)
+
 
 class _Fp4(ScaledFormat):
     """A field is an e2m1 float, and its code is twice its value. So scales are halved."""
@@ -146,6 +157,26 @@ class _Fp4(ScaledFormat):
             return super().cpu_bytes(workgroup, fields)
         codes = [sign * each for sign in (1, -1) for each in _MAGNITUDES]
         return workgroup.look_up([code + self.cpu_zero_point for code in codes], fields)
+
+    def gpu_code_pairs(self, workgroup: GpuWorkgroup, run: GpuRun) -> halves.CodePairs | None:
+        """Looks up the high byte of each magnitude's f16, whose low byte is zero."""
+        if workgroup.target.family != "cuda":
+            return None
+        divisor = 8
+        table = [struct.pack("<e", each / divisor)[1] for each in _MAGNITUDES]
+        pairs: list[Value] = []
+        for word in run.low:
+            indexes = word & 0x77777777
+            even, odd = (halves.look_up(workgroup, table, indexes >> shift) for shift in (0, 16))
+            # Inputs 0, 4, 1 and 5 are in the low nibbles of the word, and the others in the high.
+            quads = [
+                halves.and_or(workgroup, signs, 0x80808080, halves.permute(even, odd, pick))
+                for signs, pick in ((word << 4, 0x6420), (word, 0x7531))
+            ]
+            words = [halves.permute(quad, 0, 0x2404) for quad in quads]
+            words += [quad & 0xFF00FF00 for quad in quads]
+            pairs += map(halves.as_pair, words)
+        return halves.CodePairs(pairs, divisor)
 
 
 class MXFP4(_Fp4):

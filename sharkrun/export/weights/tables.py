@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from sharkrun.export.kernels.dsl.values import I32, Value
+from sharkrun.export.weights import halves
 from sharkrun.export.weights.quantise import QuantisedFormat, Quantiser
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
+    from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
+    from sharkrun.export.weights.readers import GpuRun
 
 CODES: tuple[int, ...] = gguf.quants.IQ4_NL.kvalues  # In ascending order.
 
@@ -56,6 +59,21 @@ class _TableFormat(QuantisedFormat):
         if not workgroup.isa.byte_lookup:
             return super().cpu_bytes(workgroup, fields)
         return workgroup.look_up([code + self.cpu_zero_point for code in CODES], fields)
+
+    def gpu_code_pairs(self, workgroup: GpuWorkgroup, run: GpuRun) -> halves.CodePairs | None:
+        """Looks four fields up in each half of the table. The half that lacks one gives zero."""
+        if workgroup.target.family != "cuda":
+            return None
+        negated = [-code for code in CODES[:8]]
+        words = []
+        for word in run.low:
+            fields = halves.permute(word, 0, 0x3120)  # Each half now has four consecutive inputs.
+            flipped = fields ^ 0x88888888
+            for shift in (0, 16):
+                positive = halves.look_up(workgroup, CODES[8:], flipped >> shift)
+                negative = halves.look_up(workgroup, negated, fields >> shift)
+                words.append(positive + 0x80808080 - negative)
+        return halves.from_bytes(workgroup, words, workgroup.kernel.constant(0x80, I32))
 
 
 class IQ4NL(_TableFormat, Quantiser):

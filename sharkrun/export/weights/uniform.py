@@ -10,19 +10,17 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from sharkrun.export.kernels.dsl.values import F16, F32, I32, Value
-from sharkrun.export.kernels.gpu.matrix import floats
+from sharkrun.export.kernels.dsl.values import I32, Value
+from sharkrun.export.weights import halves
 from sharkrun.export.weights.base import WeightFormat
 from sharkrun.export.weights.numbers import signed_byte
 from sharkrun.export.weights.quantise import QuantisedFormat, Quantiser
-from sharkrun.export.weights.readers import BOTH_HALVES, GpuRun
+from sharkrun.export.weights.readers import GpuRun
 from sharkrun.export.weights.tables import IQ4NL
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
-    from sharkrun.export.kernels.gpu.matrix import MatrixUnit, Words
-
-_F16_1024 = 0x6400  # The bits of 1024, at which the last place of an f16 is 1.
+    from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 
 
 class UniformFormat(QuantisedFormat):
@@ -50,31 +48,15 @@ class UniformFormat(QuantisedFormat):
     def cpu_bytes(self, workgroup: CpuWorkgroup, fields: Value) -> Value:
         return fields
 
-    def gpu_operands(self, unit: MatrixUnit, loaded: Words) -> Words:
-        """Dequantises two weights at a time in f16, with no conversion from integers.
-
-        A field ORed into the bits of 1024 makes the f16 `1024 + field`, so subtracting
-        `1024 + zero_point` leaves the code. This needs an f16 scale, and no offset.
-        """
-        is_simple = self.layout.term_types in (("f16",), ("f16", "i8")) and not self.group_size
-        if unit.kind == "f32" or not is_simple:
-            return super().gpu_operands(unit, loaded)
-        workgroup = unit.workgroup
-        run = GpuRun(self.layout, loaded)
-        pairs = [pair | (_F16_1024 * BOTH_HALVES) for pair in run.field_pairs()]
-        scale_bits = run.extras[0] & 0xFFFF
-        zero = unit.kernel.constant(self.zero_point, I32)
+    def gpu_code_pairs(self, workgroup: GpuWorkgroup, run: GpuRun) -> halves.CodePairs:
+        zero = workgroup.kernel.constant(self.zero_point, I32)
         if self.has_zero_points:
             zero += signed_byte(run.extras[1])
-        if not workgroup.has_f16:
-            scale = workgroup.widen(scale_bits, "f16")
-            bias = (zero + 1024).to(F32)
-            biased = floats(workgroup, pairs, "f16")
-            return unit.pack([(each - bias) * scale for each in biased])
-        bias_word = (zero + _F16_1024) * BOTH_HALVES
-        scale_pair = scale_bits * BOTH_HALVES
-        bias, scale, *biased = (word.splat(1).view(F16) for word in (bias_word, scale_pair, *pairs))
-        return [((pair - bias) * scale).view(I32).lane(0) for pair in biased]
+        log_divisor = 0 if self.scale_type == "f16" else self.max_code.bit_length() - 1
+        if self.bits == 8:
+            return halves.from_bytes(workgroup, run.low, zero, log_divisor)
+        high_bits = run.extras[-1]
+        return halves.from_nibbles(workgroup, self.layout, run.low, high_bits, zero, log_divisor)
 
 
 class Q8(UniformFormat, Quantiser):

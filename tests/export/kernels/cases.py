@@ -477,6 +477,9 @@ def cases(order):
     made |= mixer_cases(order)
     made |= per_token_programs()
     made |= scaled_formats(order) | reorders()
+    if order == "gpu":
+        made["project_small_weights"] = small_weights()
+        made["project_iq4_nl"] = project("iq4_nl", 16, 64)
     made |= encoder_cases(order)
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
@@ -500,6 +503,15 @@ def scaled_formats(order):
         made[f"project_{name}"] = projection(order, format, outputs, inputs, extras="whole")
         made[f"embed_{name}"] = embedding(order, format, inputs=inputs)
     return made
+
+
+def small_weights():
+    """The scales are far too small for an f16, though the weights are not."""
+    matrix = Matrix(16, 64, "int8_g64_f32", False, "gpu")
+    codes = random_codes(matrix.format, 16, 64)
+    weights = matrix.pack(replace(codes, scales=codes.scales / 1024))
+    call = torch.randn(3, 64) * 1024, None, None, None, None, None, weights
+    return Case(ops.Project(matrix, 0.0, None), [call], {0: 1})
 
 
 def reorders():
