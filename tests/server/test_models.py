@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import re
 import signal
 import weakref
@@ -169,6 +170,22 @@ def test_an_idle_model_goes_and_a_broken_one_fails_alone(solo):
         wait_for(lambda: states(server)["b"] == "unloaded")
         assert "Unloading b, which is idle" in server.log and not workers(server.process.pid)
         assert server.call("/health?model=b").status == 200
+
+
+def test_a_model_whose_worker_cannot_come_back_fails_alone(solo, tmp_path):
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    with Server(tiny_bundle(), "--vmfb", tiny_bundle(), *NAMES, env={"PYTHONPATH": path}) as server:
+        for name in "ab":
+            server.json(TEXT, ask(name))
+        (tmp_path / "sitecustomize.py").write_text("import os; os._exit(3)")
+        server.worker.kill()
+        status, message = server.refusal(TEXT, ask("a"))
+        assert status == 503 and "cannot be restarted" in message
+        assert server.refusal("/health?model=a")[0] == 503 and server.call("/health").status == 200
+        assert logprobs(server.json(TEXT, ask("b"))) == solo
+        (tmp_path / "sitecustomize.py").unlink()
+        assert logprobs(server.json(TEXT, ask("a"))) == solo
+    assert server.process.returncode == 0 and "Unloading a, which has failed" in server.log
 
 
 def test_an_unload_frees_the_engine_and_keeps_the_tokenizer():
