@@ -24,6 +24,8 @@ _SOURCES = (
     "tests/export/kernels/cases.py",
     "tests/export/kernels/checks.py",
     "tests/export/kernels/encoder_cases.py",
+    "tests/export/kernels/image_cases.py",
+    "tests/images/models.py",
     "tests/export/kernels/mixer_cases.py",
     "tests/export/kernels/programs.py",
     "tests/export/kernels/harness.py",

@@ -17,6 +17,7 @@ NAMES = (
     "adapters",
     "server",
     "agents",
+    "images",
     "overheads",
     "scheduling",
     "penalties",

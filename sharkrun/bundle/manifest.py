@@ -131,6 +131,38 @@ class Pooling:
 
 
 @dataclass(frozen=True)
+class TowerStage:
+    """The input of one stage of a vision tower, and its multiply-adds."""
+
+    width: int
+    patches_per_row: int
+    products: int  # For each row.
+    pair_products: int  # For each pair of patches.
+
+    def total(self, num_patches: int) -> int:
+        num_rows = num_patches // self.patches_per_row
+        return num_rows * self.products + num_patches**2 * self.pair_products
+
+
+@dataclass(frozen=True)
+class Vision:
+    """A vision tower, and how pictures are prepared for it. An image is one input of the tower."""
+
+    family: str  # Names the processor in `images.processors`.
+    token: int  # A prompt has one for each of an image's features.
+    stand_in: int  # What the model is given in that token's place.
+    patch_size: int  # The side of a patch, in pixels.
+    merge_size: int  # The side of a token, in patches.
+    max_tokens: int  # Of one image.
+    places_width: int
+    feature_width: int
+    settings: dict[str, Any]  # Those that `sharkrun.images` reads for this family.
+    stages: list[TowerStage] = field(default_factory=list)
+    has_axes: bool = False  # The text model rotates by a token's time, row and column.
+    is_bidirectional: bool = False  # An image's tokens see each other in the text model.
+
+
+@dataclass(frozen=True)
 class Manifest:
     bundle_id: str
     source: str  # The name of the checkpoint.
@@ -165,6 +197,7 @@ class Manifest:
     scratch_bytes: int = 0  # The most that a kernel takes in one workgroup. 0 before version 4.
     max_step_tokens: int = MAX_TOKENS  # Lower where a GPU's grid has several rows for each token.
     response_template: dict[str, Any] | None = None  # The checkpoint's, from version 5.
+    vision: Vision | None = None
     pooling: Pooling | None = None  # None for a model that generates.
 
     @property
@@ -197,6 +230,16 @@ class Manifest:
         if all(each.pool != WINDOW for each in self.cache):
             return 0
         return max(spec.window for spec in self.cache_specs if spec.kind == WINDOW)
+
+    @property
+    def image_block(self) -> int:
+        """The most tokens that have to be computed in one step, for an image's sake, or 0."""
+        return self.vision.max_tokens if self.vision and self.vision.is_bidirectional else 0
+
+    @property
+    def products_per_token(self) -> int:
+        """The multiply-adds of one token in the layers' projections."""
+        return sum(work.products for name, work in self.workload.items() if name != "attention")
 
     @property
     def has_state(self) -> bool:

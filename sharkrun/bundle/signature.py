@@ -17,7 +17,16 @@ A model with a window pool or a state pool takes one more table after `penalties
     window_rows [R, 2 + W]  `rows`, with that pool's pages; those before the window may be any
     states      [T, State]  where each token's recurrent state comes from and goes
 
+A model with a vision tower takes two more after that:
+
+    image_tokens [T, ImageToken]  each token's row in `features`, and its rotary positions
+    features     [F, width]       what takes the place of the embeddings of an image's tokens
+
+Only `prefill` reads `features`. Where an image's tokens see each other, they have a row of their
+own there, and `rows` and `window_rows` have one more column: the image's last position, or else 0.
+
 They return `picked` [P, Picked], the f32 logits [P, V], then the same cache buffers and history.
+Version 3 has no vision tower.
 Version 2 has only the full pool. Version 1 also lacks `penalties` and `history`, and its penalties
 come as edits.
 No dimension may be zero. Kernels clamp every index that they read from these tensors.
@@ -36,6 +45,15 @@ with zeros to multiples of 16.
 With several devices, `index` and `adapters` come once for each, and are on it, as its cache buffers
 are. Everything else is on the first.
 
+The tower's stages are the entry points `vision0`, `vision1` and so on, for one image of N patches:
+
+    x       f32 [N / patches_per_row, width]  the patches' pixels, or the last stage's result
+    places  f32 [N, places_width]             rows of the table of position embeddings, as many
+                                              weights, and then any cosines and sines to rotate by
+    rows    i32 [1, 1]                        0
+
+The last stage returns the features, f32 [tokens, width].
+
 An embedder or a reranker has only `prefill`, and no `history`. Its last table is
 
     segments  [P, Segment]  for each pick; an encoder has a pick for each row
@@ -52,6 +70,7 @@ VERSION = 4
 RUNNABLE_VERSIONS = (1, 2, 3, VERSION)
 ENTRY_POINTS = ("prefill", "decode")
 ADAPTED = "_adapted"
+TOWER_STAGE = "vision"
 BAND = 4  # Tokens with the same adapter that a LoRA kernel takes at once.
 RANK_STEP = 16  # LoRA ranks are padded to a multiple of this.
 MAX_RANK = 1024
@@ -61,6 +80,7 @@ MAX_TOP = 20  # The most top log-probabilities for one position.
 MAX_DEVICES = 16
 MAX_CONTEXT = 2**24  # Past it, f32 cannot tell positions apart.
 MAX_TOKENS = 16384  # In one call. Vulkan promises only 65,535 workgroups along an axis.
+MAX_PATCHES = MAX_TOKENS  # In one image.
 FEW_TOKENS = 16  # The most that a GPU's `decode` is tuned for. It takes any number.
 SPAN = 128  # Attention takes the positions of a sequence in runs of this many.
 READ_WORDS = 1 << 16
@@ -89,6 +109,15 @@ class State(IntEnum):
     SLOT = 0
     LENGTH = 1  # Of the run, on its first token. 0 on the others.
     SAVE = 2  # Another slot, which gets the state after this token, or -1.
+
+
+class ImageToken(IntEnum):
+    """The columns of `image_tokens`. Only a model with multi-axis rotation reads the positions."""
+
+    FEATURE = 0  # -1 for text.
+    TIME = 1
+    ROW = 2
+    COLUMN = 3
 
 
 class Pick(IntEnum):

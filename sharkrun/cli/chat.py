@@ -4,28 +4,34 @@ import difflib
 import json
 import re
 import reprlib
+import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 from sharkrun import Engine, Request, Sampling
 from sharkrun.cli import flags
+from sharkrun.cli.pictures import read_picture, user_message
 from sharkrun.cli.prompts import open_prompts
 from sharkrun.cli.terminal import complain, say, write
 from sharkrun.cli.typed import typed_messages
 from sharkrun.errors import SharkrunError
 from sharkrun.system.files import lines
 
-Messages = list[dict[str, str]]
+Messages = list[dict[str, Any]]
 
 _EXAMPLES = """\
 sharkrun chat --model HuggingFaceTB/SmolLM2-135M-Instruct
 sharkrun chat --vmfb model.vmfb --system "Answer in one sentence." --temperature 0.7
 """
 _HELP = """\
-/clear    start again, keeping the system message
-/exit     leave, as Ctrl-D does
-/help     show this
-//WORD    send a message that starts with /WORD
+/clear       start again, keeping the system message
+/image FILE  send a picture with your next message
+/exit        leave, as Ctrl-D does
+/help        show this
+//WORD       send a message that starts with /WORD
 Ctrl-C cuts an answer short. Lines that are pasted together are one message.
 """
 _COMMAND = re.compile(r"/(\?|[\w-]*\w)([ \t].*)?")  # One line, which starts with /WORD.
@@ -48,6 +54,7 @@ def run(arguments: Sequence[str]) -> int:
         parser.error("a conversation has one answer to each turn, so -n must be 1")
     system = [] if parsed.system is None else [{"role": "system", "content": parsed.system}]
     turns: Messages = []
+    pictures: list[bytes] = []  # For the next message.
     status = 0
     with flags.load_engine(parsed) as engine:
         engine.preprocessor.require_task("generate")
@@ -59,6 +66,13 @@ def run(arguments: Sequence[str]) -> int:
                     break
                 if command == "/clear":
                     turns = []
+                    pictures = []
+                elif command == "/image":
+                    try:
+                        pictures.append(_attach(engine, text.strip()[len(command) :].strip()))
+                    except SharkrunError as error:
+                        complain(str(error))
+                        status = 1
                 elif command in _HELP_COMMANDS:
                     for line in _HELP.splitlines():
                         say(line)
@@ -66,7 +80,8 @@ def run(arguments: Sequence[str]) -> int:
                     complain(_unknown_command(command))
             elif text.strip():
                 try:
-                    asked = [*turns, {"role": "user", "content": _content(text)}]
+                    asked = [*turns, user_message(_content(text), pictures)]
+                    pictures = []
                     asked = _fit_context(engine, system, asked, sampling)
                     request = Request(system + asked, sampling, adapter=parsed.adapter)
                     answer = _answer(engine, request, parsed.stats)
@@ -89,12 +104,27 @@ def _command(text: str) -> str | None:
     line = text.strip().lower()
     if line in ("/clear", *_EXIT_COMMANDS, *_HELP_COMMANDS):
         return line
+    if "\n" not in line and line.split()[:1] == ["/image"]:
+        return "/image"
     has_form = _COMMAND.fullmatch(line) and line.split()[0] not in _MODEL_SWITCHES
     return line if has_form and sys.stdin.isatty() else None
 
 
+def _attach(engine: Engine, name: str) -> bytes:
+    """Reads a picture, and refuses it now if the model could not take it."""
+    if not name:
+        raise SharkrunError("give the picture's file: /image FILE")
+    with suppress(ValueError, OSError):  # A terminal quotes the name of a file that is dropped.
+        if not Path(name).exists():
+            (name,) = shlex.split(name)
+    picture = read_picture(name)
+    engine.tokenize([user_message("", [picture])])
+    say("(The picture goes with your next message.)")
+    return picture
+
+
 def _unknown_command(command: str) -> str:
-    close = difflib.get_close_matches(command[:100], ["/help", "/clear", "/exit"], n=1)
+    close = difflib.get_close_matches(command[:100], ["/help", "/clear", "/image", "/exit"], n=1)
     hint = f"did you mean {close[0]}?" if close else "/help lists them."
     return f"{reprlib.repr(command)} is not a command: {hint} To send it, start it with //"
 

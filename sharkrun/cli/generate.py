@@ -15,6 +15,7 @@ import sharkrun
 from sharkrun import Request
 from sharkrun.bundle.files import IREE_VERSION
 from sharkrun.cli import flags
+from sharkrun.cli.pictures import read_picture, user_message
 from sharkrun.cli.progress import Bar
 from sharkrun.cli.prompts import Entry, count_prompts, open_prompts, read_prompts
 from sharkrun.cli.terminal import can_redraw, complain, say, write
@@ -43,6 +44,7 @@ other commands, each with its own --help:
 _EXAMPLES = """\
 sharkrun --model HuggingFaceTB/SmolLM2-135M-Instruct --prompt "Why is the sky blue?"
 sharkrun --model model.gguf --prompt "Name three sharks." --temperature 0.7 --seed 1
+sharkrun --model HuggingFaceTB/SmolVLM-256M-Instruct --image cat.jpg --prompt "What is this?"
 sharkrun --vmfb model.vmfb --prompts requests.jsonl --json > results.jsonl
 sharkrun --vmfb model.vmfb --lora sql=adapters/sql --adapter sql --prompt "Count the users."
 """
@@ -51,9 +53,11 @@ sharkrun --vmfb model.vmfb --lora sql=adapters/sql --adapter sql --prompt "Count
 def run(arguments: Sequence[str]) -> int:
     parsed = _parse(arguments)
     sampling = flags.sampling(parsed)
+    pictures = [read_picture(name) for name in parsed.image]
+    prompts = [[user_message(text, pictures)] if pictures else text for text in parsed.prompt]
     entries: Iterable[Entry] = [
-        (f"prompt {number}", partial(Request, text, sampling, parsed.raw, adapter=parsed.adapter))
-        for number, text in enumerate(parsed.prompt, start=1)
+        (f"prompt {number}", partial(Request, prompt, sampling, parsed.raw, adapter=parsed.adapter))
+        for number, prompt in enumerate(prompts, start=1)
     ]
     for name in parsed.prompts:
         more = read_prompts(open_prompts(name), name, sampling, parsed.raw, parsed.adapter)
@@ -81,6 +85,13 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         metavar="FILE",
         help="one prompt a line, or JSON Lines; - is standard input",
     )
+    add(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="a picture to go before each --prompt; may be repeated",
+    )
     add("--raw", action="store_true", help="do not apply the chat template")
     add("--json", action="store_true", help="one line for each request, in input order")
     add("--stats", action="store_true", help="counts, as the last line of standard error")
@@ -90,6 +101,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parsed = parser.parse_args(arguments)
     if not parsed.prompt and not parsed.prompts:
         parser.error("give --prompt TEXT or --prompts FILE")
+    if parsed.image and (parsed.prompts or parsed.raw):
+        parser.error("--image goes with --prompt, and not with --prompts or --raw")
     if parsed.logprobs is not None and not parsed.json:
         say("Log-probabilities are shown only with --json")
     return parsed

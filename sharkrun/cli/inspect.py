@@ -104,6 +104,7 @@ def _describe(bundle: Bundle, verified: bool) -> str:
         "weights": manifest.weights,
         "cache": "none" if manifest.is_encoder else _cache(manifest),
         **_side_pool(manifest),
+        "images": "yes" if manifest.vision else "no",
         "chat template": "yes" if TEMPLATE in manifest.files else "no",
         **_usage(bundle),
         "target": manifest.target,

@@ -31,6 +31,7 @@ from sharkrun.engine.scoring import Echo, Scoring
 from sharkrun.engine.stream import Stream
 from sharkrun.engine.supervisor import Supervisor
 from sharkrun.errors import PromptTooLong, SharkrunError, require, require_integer
+from sharkrun.images.prompts import ImagePrompt, images_of
 from sharkrun.requests import PoolingInput, Prompt, Reply, Request, Result, Sampling, Score
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.runtime.program.model import Model
@@ -459,7 +460,9 @@ class Engine:
         arrival = time.monotonic()
         request = prompt if isinstance(prompt, Request) else Request(prompt)
         tokens = self._encode_up_to_answer(request.prompt, request.raw or raw)
+        images = images_of(tokens)
         tokens, label_tokens = tokenize_labels(self._tokenizer, tokens, labels)
+        tokens = ImagePrompt(tokens, images)
         longest = max(map(len, label_tokens))
         if len(tokens) + longest - 1 > self.capacity:  # The last token is never fed in.
             raise PromptTooLong(
@@ -535,6 +538,7 @@ class Engine:
             priority=request.priority,
             user=request.user,
             adapter=adapter.digest if adapter else None,
+            images=images_of(tokens),
             **more,
         )
         self._scheduler.check(scheduled)
@@ -620,6 +624,7 @@ def _make_scheduler(manifest: Manifest, options: EngineOptions, runner: ModelRun
         max_adapters=options.max_adapters,
         cache_specs=manifest.cache_specs,
         window=manifest.window,
+        image_block=manifest.image_block,
         window_pages=runner.num_side,
         state_slots=runner.num_side if manifest.has_state else 0,
     )

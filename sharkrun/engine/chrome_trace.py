@@ -52,7 +52,9 @@ class ChromeTrace:
         start = report.start
         sizes = {"rows": len(task.rows), "tokens": sum(len(row.tokens) for row in task.rows)}
         sizes |= {"transfers": len(task.transfers), "loads": len(task.loads)}
-        name = task.entry_point if task.rows else "transfers"
+        if task.encoder_stages:
+            sizes["vision stages"] = len(task.encoder_stages)
+        name = task.entry_point if task.rows else "vision" if task.encoder_stages else "transfers"
         self._emit(_COMPLETE, name, start, dur=round(report.seconds * 1e6), args=sizes)
         self._emit(_COUNTER, "pages", start, args=report.page_counts)
         for task_id in task.preempted:

@@ -69,6 +69,8 @@ class Loop:
     def discard_in_flight(self) -> list[SequenceId]:
         """Forgets what a lost runner held, and returns the sequences that it was computing."""
         running = [(row.task_id, row.choice) for each in self._in_flight for row in each.task.rows]
+        stages = (stage for each in self._in_flight for stage in each.task.encoder_stages)
+        running += [(stage.task_id, 0) for stage in stages if stage.task_id in self.router.jobs]
         self._in_flight.clear()
         self.scheduler.restart()
         return running

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from sharkrun.bundle.files import TEMPLATE, TOKENIZER, Bundle
 from sharkrun.bundle.manifest import Pooling
 from sharkrun.errors import SharkrunError, Unsupported, require_known
+from sharkrun.images.prompts import ImageReader
 from sharkrun.requests import Sampling
 from sharkrun.system import host
 from sharkrun.text.blame import blaming
@@ -42,6 +43,7 @@ class Preprocessor:
             self.manifest.stop_tokens,
             tool_format,
             self.manifest.response_template,
+            ImageReader(self.manifest),
         )
         host.release_freed_memory()  # Parsing a tokenizer takes over ten times its file's size.
         pooling = self.manifest.pooling

@@ -216,6 +216,7 @@ def make_manifest(
         scratch_bytes=model.scratch_bytes,
         tables=_vocabulary_tables(source, model),
         layer_formats=source.layer_formats,
+        vision=model.tower.vision if model.tower else None,
         norms=dict(model.devices[0].adapter_layout.norms),
         pooling=model.pooling,
     )

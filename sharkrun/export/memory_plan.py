@@ -207,7 +207,8 @@ def _plan(source: ModelSource, hardware: _Hardware) -> MemoryPlan:
 def _side_rows(manifest: Manifest, num_pages: int, token_budget: int) -> int:
     """Counts the window pages or state slots that a sequence of so many pages needs."""
     if manifest.window:
-        shape = WindowShape.of(manifest.window, manifest.page_size, token_budget)
+        num_tokens = token_budget + manifest.image_block
+        shape = WindowShape.of(manifest.window, manifest.page_size, num_tokens)
         return shape.least_pool(num_pages)
     return _STATES_A_SEQUENCE if manifest.has_state else 0
 

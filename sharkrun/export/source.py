@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from torch import nn
 
 from sharkrun.bundle.files import TEMPLATE, TOKENIZER
 from sharkrun.errors import SharkrunError
@@ -21,6 +22,7 @@ from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.config import Config
 from sharkrun.export.end_of_turn import end_of_turn
 from sharkrun.export.models import ROUTE_KEY, build_model, choose_implementation, describe, traced
+from sharkrun.export.models.towers import describe_tower
 from sharkrun.export.nn.decoder import CausalLM, LayerStack
 from sharkrun.export.nn.linear import Projection
 from sharkrun.export.nn.pooling import PoolingModel
@@ -30,6 +32,7 @@ from sharkrun.export.options import DEFAULTS, ExportOptions
 from sharkrun.export.table_digest import table_digest
 from sharkrun.export.weights.formats import WeightFormat, chosen_format, common_format, format_for
 from sharkrun.export.weights.registry import NATIVE, get_format
+from sharkrun.export.with_tower import with_tower
 from sharkrun.text import response_template
 from sharkrun.text.tokenizer import Tokenizer
 
@@ -47,7 +50,10 @@ def from_checkpoint(name: str, options: ExportOptions) -> ModelSource:
     checkpoint, settings, notes = _open(name, options)
     config = Config(settings, notes)
     model = describe(config)
-    weights, layer_formats = _formats(checkpoint, model, str(options.over(DEFAULTS).weights))
+    describe_tower(config)  # For its notes.
+    weights, layer_formats = _formats(
+        checkpoint, _modules(settings), str(options.over(DEFAULTS).weights)
+    )
     options = _with_defaults(options, model, weights)
 
     special_tokens = checkpoint.special_tokens()
@@ -123,14 +129,16 @@ def outline(name: str, options: ExportOptions) -> ModelSource:
         published = PublishedConfig(name, options.revision)
         settings, _ = choose_implementation(published.config, options.implementation or "auto")
         _refuse_split_trace(settings, options)
+        if ROUTE_KEY not in settings:
+            settings = with_tower(settings, published.image_processor, lambda *_: None, [])
         model = describe(Config(settings))
         weights = published.dtype if asked == NATIVE else asked
-        layer_formats = _layer_formats(model, asked, published.expected_format)
+        layer_formats = _layer_formats(_modules(settings), asked, published.expected_format)
     else:
         with headers_of(name, options.revision) as (path, revision):
             checkpoint, settings, _ = _open(path, replace(options, revision=revision))
             model = describe(Config(settings))
-            weights, layer_formats = _formats(checkpoint, model, asked)
+            weights, layer_formats = _formats(checkpoint, _modules(settings), asked)
     options = _with_defaults(options, model, weights)
 
     def find_weight(key: str, size: int, weight: WeightSource) -> WeightLoader:
@@ -178,7 +186,12 @@ def _open(name: str, options: ExportOptions) -> tuple[Checkpoint, dict[str, Any]
     if _has_own_head(seen_by(settings), describe(Config(settings))):
         settings, refusal = choose(_untied(stored.config))
     if ROUTE_KEY not in settings:
-        return stored, settings, []
+        notes: list[str] = []
+
+        def check(tensor: str, shape: tuple[int, ...]) -> None:
+            stored.check(_name_in(stored, tensor), shape)
+
+        return stored, with_tower(settings, stored.image_processor, check, notes), notes
     _refuse_split_trace(settings, options)
     note = "The model is traced from transformers' code"
     if refusal:
@@ -194,7 +207,13 @@ def _refuse_split_trace(settings: dict[str, Any], options: ExportOptions) -> Non
         )
 
 
-def _formats(checkpoint: Checkpoint, model: LayerStack, asked: str) -> tuple[str, dict[str, str]]:
+def _modules(settings: dict[str, Any]) -> nn.Module:
+    """Gives the model, beside any vision tower."""
+    config = Config(settings)
+    return nn.ModuleList(filter(None, [describe(config), describe_tower(config)]))
+
+
+def _formats(checkpoint: Checkpoint, model: nn.Module, asked: str) -> tuple[str, dict[str, str]]:
     """Names the model's format and its layers' own, for a value of `--weights`."""
 
     def own_format(tensor: str, role: str, inputs: int) -> WeightFormat | None:
@@ -205,7 +224,7 @@ def _formats(checkpoint: Checkpoint, model: LayerStack, asked: str) -> tuple[str
 
 
 def _layer_formats(
-    model: LayerStack, weights: str, own_format: Callable[[str, str, int], WeightFormat | None]
+    model: nn.Module, weights: str, own_format: Callable[[str, str, int], WeightFormat | None]
 ) -> dict[str, str]:
     """Names linear layers' formats, for a value of `--weights`. A layer's experts share one.
 
@@ -265,6 +284,9 @@ def _name_in(checkpoint: Checkpoint, name: str) -> str:
     forms = [name, rest, f"language_model.{name}", f"{top}.language_model.{rest}"]
     for new, old in _OLD_NORM_NAMES.items():
         forms += [form.replace(new, old) for form in (name, rest) if form.endswith(new)]
+    forms.append(f"{top}.text_model.{rest}")
+    # transformers 5 has no level of this name in Gemma 3's tower.
+    forms += [form.replace("tower.vision_model.", "tower.") for form in (name, rest)]
     return next((form for form in forms if form in checkpoint.names), name)
 
 

@@ -1,6 +1,5 @@
 """What the engine needs of a runner, and the one that runs a bundle in this process."""
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -145,8 +144,6 @@ class LocalRunner:
             slots = self._load_adapters(task, self._slots) if self._slots else None
             if task.transfers or task.loads:
                 self._move_pages(task, loaded)
-            if not task.rows:
-                return partial(Outcome, [], None, time.monotonic(), 0.0)
             wait = self.model.launch(task, selections, slots, wants_logits)
         except IREE_ERRORS as error:
             raise self._explain(error, _STEP_FAILED) from error
@@ -175,6 +172,8 @@ class LocalRunner:
         self.model.synchronize()
         if self._tiers.disk:
             self._tiers.disk.wait_for_loads()
+        if self.model.tower:
+            self.model.tower.features.clear()
         self._weights.verify()
 
     def interrupt(self) -> None:
@@ -250,7 +249,8 @@ class LocalRunner:
         ):
             pages = DevicePages(self._devices, manifest, num_pages=1, num_side=1)
             self.model.attach(pages.buffers, self._slot_buffers())
-            sizes = self.model.reserve(self.token_budget, manifest.max_context, bool(self._slots))
+            num_tokens = self.token_budget + manifest.image_block
+            sizes = self.model.reserve(num_tokens, manifest.max_context, bool(self._slots))
         return [sizing.after_workspace(memory, sizes) for memory in memories]
 
     def _count_host_pages(self, memories: list[MemoryBudget], host_free: int) -> int:

@@ -1,9 +1,11 @@
 """The hashes under which pages are cached.
 
 A full page's hash covers its tokens and the hash of the page before it, and so the whole prefix.
+It also covers the content of any image that starts on the page.
 Each is computed once: a prompt's are kept with its request, and the rest with each choice.
 """
 
+import bisect
 import hashlib
 import struct
 
@@ -21,7 +23,7 @@ def hash_of_page(sequence: Sequence, index: int, page_size: int) -> bytes:
         start = num_hashed * page_size
         stop = start + page_size
         hashes = of_prompt if stop <= len(group.prompt) else of_output
-        hashes.append(_hash_page(parent, sequence.tokens.between(start, stop)))
+        hashes.append(_hash_page(parent, sequence, start, stop))
     return of_prompt[index] if index < len(of_prompt) else of_output[index - len(of_prompt)]
 
 
@@ -44,8 +46,16 @@ def partial_page(
     if not num_filled:
         return None
     parent = hash_of_page(sequence, index - 1, page_size) if index else sequence.group.root_hash
-    return PartialPage(end, _hash_page(parent, sequence.tokens[end - num_filled : end]) + salt)
+    return PartialPage(end, _hash_page(parent, sequence, end - num_filled, end) + salt)
 
 
-def _hash_page(parent: bytes, tokens: list[int]) -> bytes:
-    return hashlib.sha256(parent + struct.pack(f"<{len(tokens)}q", *tokens)).digest()
+def _hash_page(parent: bytes, sequence: Sequence, start: int, stop: int) -> bytes:
+    tokens = sequence.tokens.between(start, stop)
+    content = struct.pack(f"<{len(tokens)}q", *tokens)
+    if images := sequence.group.images:
+        first, end = (
+            bisect.bisect_left(images, at, key=lambda each: each.span.start) for at in (start, stop)
+        )
+        for span, _, _ in images[first:end]:
+            content += struct.pack("<qq", span.start, span.length) + span.key
+    return hashlib.sha256(parent + content).digest()

@@ -5,7 +5,7 @@ from collections import abc
 from dataclasses import dataclass, field
 
 from sharkrun.scheduling.sequences import Sequence
-from sharkrun.scheduling.tasks import LlmTaskInput, PendingToken, RowState
+from sharkrun.scheduling.tasks import EncoderStage, ImageSpan, LlmTaskInput, PendingToken, RowState
 
 # A named tuple's own constructor is written in Python, and takes twice as long.
 _new_tuple = tuple.__new__
@@ -25,6 +25,10 @@ class Plan:
     # The cache fills one of these for each row, if the model has such layers.
     window_pages: list[abc.Sequence[int]] = field(default_factory=list)
     states: list[RowState] = field(default_factory=list)
+    encoder_stages: list[EncoderStage] = field(default_factory=list)
+    images: list[tuple[ImageSpan, ...]] = field(default_factory=list)  # For each row, or none.
+    dropped_images: list[bytes] = field(default_factory=list)
+    encoder_cost: int = 0  # In tokens.
     num_tokens: int = 0
     num_logits: int = 0
     num_prefill_tokens: int = 0

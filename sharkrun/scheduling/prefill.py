@@ -8,6 +8,7 @@ from typing import Any
 
 from sharkrun.scheduling.chunk_order import ChunkOrder
 from sharkrun.scheduling.fair_queue import FairQueue
+from sharkrun.scheduling.image_encoder import ImageEncoder
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.plan import Plan
 from sharkrun.scheduling.sequences import MAX_SKIPS, Sequence
@@ -35,6 +36,7 @@ class ChunkedPrefillScheduler:
         rank: Rank,
         allows: Callable[[Sequence], bool],
         stats: Stats,
+        encoder: ImageEncoder | None = None,
     ) -> None:
         """`allows` says whether a sequence's LoRA adapter runs in this step."""
         self._cache = cache
@@ -42,6 +44,7 @@ class ChunkedPrefillScheduler:
         self._rank = rank
         self._adapter_runs = allows
         self._stats = stats
+        self._encoder = encoder or ImageEncoder(0, False, stats)
         self._waiting = WaitingQueue()
         self.fair_queue = FairQueue()  # The same sequences, in the orders that fairness needs.
         self._awaiting_prefix: set[Sequence] = set()
@@ -145,7 +148,8 @@ class ChunkedPrefillScheduler:
         """Adds up to `budget` tokens of prompts, and returns the sequences whose prompts end here.
 
         The best-ranked prompts share the budget evenly. When a short one ends, its unused share
-        goes to the others, and another sequence can be admitted in its place.
+        goes to the others, and another sequence can be admitted in its place. The work of
+        encoding images counts as tokens.
         """
         prefilled: list[Sequence] = []
         watched = self._watched()
@@ -153,7 +157,9 @@ class ChunkedPrefillScheduler:
         for sequence in self.allowed():
             sequence.num_skips += 1  # Until it gets a chunk.
             order.add(sequence)
-        while budget and order:
+        work_left = self._encoder.work_left
+        has_spent_all = False
+        while budget > 0 and order and not has_spent_all:
             # A starved prompt goes ahead of any rank. Its count already includes this step.
             sharing = [each for each in watched if each.num_skips > MAX_SKIPS] or order.sharing()
             if not self._cache.allows_chunks:  # One that is over the budget has a step to itself.
@@ -161,21 +167,21 @@ class ChunkedPrefillScheduler:
                 if plan.rows and sharing[0].length > budget:
                     break
                 budget = max(budget, sharing[0].length)
-            shortest = min(sharing, key=lambda sequence: sequence.num_unplanned)
-            if shortest.num_unplanned <= budget // len(sharing):
+            shortest = min(sharing, key=work_left)
+            if work_left(shortest) <= budget // len(sharing):
                 sharing = [shortest]  # Finish it first, then divide what is left.
             for index, sequence in enumerate(sharing):
                 even_share = -(-budget // (len(sharing) - index))
-                count = min(even_share, sequence.num_unplanned)
-                if count:
-                    plan.add_chunk(sequence, count)
+                if even_share > 0:
+                    budget -= self._encoder.advance(plan, sequence, even_share)
                     sequence.num_skips = 0
-                    budget -= count
                 if not sequence.num_unplanned:
                     self.chunking.remove(sequence)
                     order.remove(sequence)
                     prefilled.append(sequence)
-            if budget:
+                else:  # Another round could give it a second row.
+                    has_spent_all = True
+            if budget > 0:
                 num_chunking = len(self.chunking)
                 self.admit(num_seats - len(prefilled))
                 for sequence in filter(self._adapter_runs, self.chunking[num_chunking:]):

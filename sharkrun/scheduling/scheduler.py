@@ -19,6 +19,7 @@ from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
 from sharkrun.scheduling.drafts import Decoding, StepCosts
 from sharkrun.scheduling.fairness import Fairness
+from sharkrun.scheduling.image_encoder import ImageEncoder, keyed
 from sharkrun.scheduling.lora_rotation import LoraRotation
 from sharkrun.scheduling.no_cache import NoCache
 from sharkrun.scheduling.page_hashes import partial_page
@@ -68,10 +69,14 @@ class Scheduler:
         window: int = 0,
         window_pages: int | None = None,
         state_slots: int = 0,
+        image_block: int = 0,
+        image_cache_tokens: int = 8192,
     ) -> None:
         """A model with a pool of window pages sets `window`, and a recurrent one `state_slots`.
 
         An encoder, whose `cache_specs` keep nothing, has no pages and computes each prompt whole.
+        One in which an image's tokens all see each other sets `image_block` to the most that an
+        image has. No chunk then ends inside an image, so a step may exceed its budget by that many.
         """
         require_paged(cache_specs)
         self._is_encoder = keeps_nothing(cache_specs)
@@ -85,6 +90,8 @@ class Scheduler:
         require_integer("host_pages", host_pages, 0, 2**31)
         require_integer("window", window, 0, 2**31)
         require_integer("state_slots", state_slots, 0, 2**31)
+        require_integer("image_block", image_block, 0, 2**31)
+        require_integer("image_cache_tokens", image_cache_tokens, 0, 2**31)
         require(not (window and state_slots), "state_slots", state_slots, "0 if there is a window")
         require(preempt in ("recompute", "swap"), "preempt", preempt, "recompute or swap")
 
@@ -105,7 +112,7 @@ class Scheduler:
             self._cache = NoCache(page_size, self.stats)
             self.capacity = max_context
         elif window:
-            shape = WindowShape.of(window, page_size, token_budget)
+            shape = WindowShape.of(window, page_size, token_budget + image_block)
             window_pages = shape.default_pool(num_pages) if window_pages is None else window_pages
             least = shape.least_pool(-(-self.capacity // page_size))
             require_integer("window_pages", window_pages, least, 2**31)
@@ -117,8 +124,11 @@ class Scheduler:
         # No more than the budget, so that every admitted sequence can advance in every step.
         self._max_admitted = min(max_sequences, token_budget, self._cache.max_admitted)
         self._lora_rotation = LoraRotation(max_adapters)
+        self._image_block = image_block
+        self._encoder = ImageEncoder(image_cache_tokens, image_block > 0, self.stats)
+        allows = self._lora_rotation.allows
         self._prefill = ChunkedPrefillScheduler(
-            self._cache, max_chunked, self._rank, self._lora_rotation.allows, self.stats
+            self._cache, max_chunked, self._rank, allows, self.stats, self._encoder
         )
         self._decode = DecodeScheduler(self._cache, self._preempt_newest)
         self._fairness = Fairness(
@@ -135,6 +145,7 @@ class Scheduler:
         self._serial_numbers = itertools.count()
         self._num_tasks = 0
         self._num_lora_requests = 0
+        self._num_image_requests = 0
 
     # A step
 
@@ -169,13 +180,17 @@ class Scheduler:
         self._step = Step(now, self._token_budget, decodes, prompts, self._costs)
         prompt_budget = self._prompt_budget(len(decodes))
 
-        # 5. Add chunks of prompts. Decodes get the rest of the budget, and drafts what they leave.
+        # 5. Add chunks of prompts, and the vision tower's work for their images. Decodes get the
+        #    rest of the budget, and drafts what they leave.
         prefilled = self._prefill.fill(plan, prompt_budget, max_prefilling)
         plan.num_prefill_tokens = plan.num_tokens
-        self._decode.fill(plan, decodes, self._token_budget - plan.num_tokens, drafts or {})
+        spent = min(plan.num_tokens + plan.encoder_cost, prompt_budget)
+        self._decode.fill(plan, decodes, self._token_budget - spent, drafts or {})
 
         # 6. Give the rows their window pages or state slots, if the model has such layers.
         self._cache.prepare_rows(plan)
+        if self._num_image_requests:
+            self._encoder.finish_plan(plan, self._prefill.chunking)
 
         # 7. A sequence whose prompt ends in this step decodes from the next.
         for sequence in prefilled:
@@ -194,7 +209,7 @@ class Scheduler:
             return []
         plan = self._retire(task, results)
         if seconds > 0 and task.rows:
-            self._costs.observe(plan.num_tokens, plan.num_attended, seconds)
+            self._costs.observe(plan.num_tokens + plan.encoder_cost, plan.num_attended, seconds)
 
         events: list[Event] = []
         page_size = self._cache.page_size
@@ -262,6 +277,7 @@ class Scheduler:
         require_integer("n", request.n, 1, 2**16)
         if self._is_encoder and (request.max_tokens != 1 or request.score or request.score_prompt):
             raise SharkrunError("an encoder gives one result for a prompt: set max_tokens to 1")
+        self._check_images(request)
         if request.max_tokens is not None:
             require_integer("max_tokens", request.max_tokens, 1, 2**63)
 
@@ -324,6 +340,7 @@ class Scheduler:
                 self._release(sequence)
                 self._cache.forget_saved(sequence)
         self._cache.clear()
+        self._encoder.clear()
         self._in_flight.clear()
         for group in self._groups.values():
             if group not in self._paused:
@@ -400,6 +417,9 @@ class Scheduler:
             tuple(self._preempted),
             tuple(plan.window_pages),
             tuple(plan.states),
+            tuple(plan.encoder_stages),
+            tuple(plan.images),
+            tuple(plan.dropped_images),
         )
         if not task:
             return task
@@ -538,6 +558,15 @@ class Scheduler:
 
     # The start and the end of a sequence
 
+    def _check_images(self, request: LlmRequest) -> None:
+        first_free = 0
+        for span, stage_costs, _ in request.images:
+            is_inside = first_free <= span.start < span.stop <= len(request.prompt) - request.score
+            require(is_inside, "images", span[:2], "in order, apart, and within the prompt")
+            require_integer("an image's length", span.length, 1, self._image_block or 2**31)
+            require(min(stage_costs, default=0) > 0, "stage_costs", stage_costs, "above 0")
+            first_free = span.stop
+
     def _new_group(self, request: LlmRequest) -> SequenceGroup:
         usage = self._usage_by_user.setdefault(request.user, UserUsage())
         usage.num_requests += 1
@@ -552,6 +581,9 @@ class Scheduler:
         is_private = request.score or not self._has_prefix_cache
         root_hash = self._root_hash(request, is_private)
         group = SequenceGroup(request, usage, prompt, size, root_hash, is_private)
+        if request.images:
+            group.images = keyed(request.images, root_hash)
+            self._num_image_requests += 1
         self._groups[request.task_id] = group
         return group
 
@@ -614,6 +646,9 @@ class Scheduler:
         self._cache.evict_private_pages(group)
         if group.request.adapter is not None:
             self._num_lora_requests -= 1
+        if group.images:
+            self._encoder.forget(group)
+            self._num_image_requests -= 1
         group.usage.num_requests -= 1
         if not group.usage.num_requests:
             del self._usage_by_user[group.request.user]

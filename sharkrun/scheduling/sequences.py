@@ -6,7 +6,7 @@ from array import array
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from sharkrun.scheduling.tasks import LlmRequest
+from sharkrun.scheduling.tasks import LlmImage, LlmRequest
 from sharkrun.scheduling.tokens import Tokens
 
 MAX_SKIPS = 16  # How many times in a row anything can be passed over, whatever the policy.
@@ -40,6 +40,7 @@ class SequenceGroup:
     size: int  # The prompt's length, plus the most tokens that all the choices could generate.
     root_hash: bytes  # The parent of the first page's hash.
     is_private: bool  # It shares no pages with other requests, and leaves none in the cache.
+    images: list[LlmImage] = field(default_factory=list)  # Their keys cover `root_hash` too.
     choices: dict[int, Sequence] = field(default_factory=dict)
     num_slots: int = 0  # How many of its choices are admitted.
     scorer: Sequence | None = None  # The choice that scores the prompt. The others wait for it.

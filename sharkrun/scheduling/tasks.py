@@ -7,6 +7,44 @@ from typing import Any, Literal, NamedTuple
 Drafts = Mapping[tuple[Hashable, int], Sequence[int]]  # By task id and choice.
 
 
+class ImageSpan(NamedTuple):
+    """The tokens of a prompt that stand for an image, or for one tile of it."""
+
+    start: int
+    length: int
+    key: bytes  # It goes into page hashes, so it must stand for the content.
+    # For multi-axis rotation: the tokens in each row of the image, and how far the rotary position
+    # of its first token is behind `start`.
+    columns: int = 1
+    lag: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+    @property
+    def lag_after(self) -> int:
+        """The lag of the tokens that follow. An image takes its longer side in positions."""
+        return self.lag + self.length - max(self.columns, self.length // self.columns)
+
+
+class LlmImage(NamedTuple):
+    """An image in a prompt. The vision tower makes the features that replace its tokens."""
+
+    span: ImageSpan
+    stage_costs: tuple[int, ...]  # For each stage of the tower: as many tokens as take as long.
+    pixels: Any  # Only the runner reads them.
+
+
+class EncoderStage(NamedTuple):
+    """A stage of the vision tower. The first takes pixels, and the last leaves features."""
+
+    task_id: Hashable  # Of the request that the image came with.
+    key: bytes
+    number: int
+    pixels: Any
+
+
 @dataclass(frozen=True)
 class LlmRequest:
     """A prompt to continue `n` times, or to score."""
@@ -29,6 +67,7 @@ class LlmRequest:
     adapter: str | None = None  # It goes into page hashes, so it must stand for the content.
     # For a request that began elsewhere: its unfinished choices, with what each has generated.
     resumed: Mapping[int, Sequence[int]] | None = None
+    images: Sequence[LlmImage] = ()  # In the order of their tokens.
 
     @property
     def choices(self) -> Mapping[int, Sequence[int]]:
@@ -92,7 +131,7 @@ class Load:
 class LlmTask:
     """One step's work. The runner does the transfers in order, starts the loads, and runs the rows.
 
-    A task with none of the three is false.
+    Before the rows it runs the encoder's stages, in order. A task with none of the four is false.
     """
 
     rows: tuple[LlmTaskInput, ...] = ()
@@ -104,9 +143,13 @@ class LlmTask:
     window_pages: tuple[Sequence[int], ...] = ()
     # For each row, if the model has recurrent layers. Without these, row `n` uses slot `n`.
     states: tuple[RowState, ...] = ()
+    encoder_stages: tuple[EncoderStage, ...] = ()
+    # For each row, if any has images: those that start in it, after the last that starts before it.
+    images: tuple[tuple[ImageSpan, ...], ...] = ()
+    dropped_images: tuple[bytes, ...] = ()  # The keys of features that no later task reads.
 
     def __bool__(self) -> bool:
-        return bool(self.rows or self.transfers or self.loads)
+        return bool(self.rows or self.transfers or self.loads or self.encoder_stages)
 
     @property
     def entry_point(self) -> str:
@@ -159,3 +202,4 @@ class Stats:
     disk_hit_pages: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # Of those drafted.
+    encoded_images: int = 0  # Each tile of an image counts.

@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from sharkrun.errors import SharkrunError, require
 from sharkrun.system.cancellation import checkpoint
-from sharkrun.text.messages import Message, plain_message
+from sharkrun.text.messages import Message, has_picture, plain_message, with_parts
 from sharkrun.text.roles import RoleFitter
 from sharkrun.text.tools import spell_out_calls
 
@@ -105,7 +105,27 @@ class ChatTemplate:
         text = join(self._generate(self._fit_replies(self._roles.fit(rewrite(plain))), variables))
         return _before(marker, text) if continues else text
 
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Whether it shows content only if that is a list of parts, as some for images do."""
+
+        def shows(message: Message) -> bool:
+            try:
+                return "Message0" in "".join(self._run([message], {}))
+            except SharkrunError:
+                return False
+
+        message = {"role": "user", "content": "Message0"}
+        return "image" in self._source and not shows(message) and shows(with_parts(message))
+
     def _generate(self, messages: list[Message], variables: Mapping[str, Any]) -> Iterator[str]:
+        given = [
+            with_parts(each) if self._needs_parts or has_picture(each) else each
+            for each in messages
+        ]
+        return self._run(given, variables)
+
+    def _run(self, messages: list[Message], variables: Mapping[str, Any]) -> Iterator[str]:
         self._sandbox.start([messages, variables])
         try:
             yield from self._template.generate(

@@ -81,7 +81,9 @@ class ChatPrompt:
 
         A model that may call a tool or answer is told of the JSON Schema in `sampling`.
         """
-        return self._tokenizer.encode_rendered(self.render(capacity, sampling))
+        text = self.render(capacity, sampling)
+        with blaming("messages"):
+            return self._tokenizer.encode_chat(text, self._messages, capacity)
 
     def render(self, capacity: int, sampling: Sampling | None = None) -> str:
         with blaming("messages"):

@@ -1,16 +1,26 @@
 """Converts OpenAI's messages into the plain ones that chat templates read."""
 
+import itertools
 import json
+import secrets
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 from sharkrun.errors import SharkrunError, Unsupported, require
+from sharkrun.images.parts import is_picture
 
 Message = dict[str, Any]  # A plain one: its role and its content are text.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # Clients and templates differ.
 _ROLES = {"developer": "system", "function": "tool"}
-_MEDIA = {"image": "images", "audio": "audio parts", "video": "videos", "file": "files"}
+# Marks a picture's place in a plain message's content, through all the rewriting of messages.
+_PICTURE = f"<picture {secrets.token_hex(16)}>"
+_MEDIA = {
+    "image": "images of this type",
+    "audio": "audio parts",
+    "video": "videos",
+    "file": "files",
+}
 
 
 def plain_message(message: Mapping[str, Any]) -> Message:
@@ -36,10 +46,27 @@ def plain_message(message: Mapping[str, Any]) -> Message:
     if content is None and plain["role"] in ("assistant", "tool"):
         content = plain.get("refusal", "")
     if isinstance(content, list | tuple):
-        content = "\n".join(map(_text_of, content))
+        content = "".join(
+            _PICTURE * len(list(run)) if are_pictures else "\n".join(map(_text_of, run))
+            for are_pictures, run in itertools.groupby(content, is_picture)
+        )
     require(isinstance(content, str), "a message's content", content, "text or text parts")
     plain["content"] = content
     return plain
+
+
+def has_picture(message: Message) -> bool:
+    return isinstance(content := message.get("content"), str) and _PICTURE in content
+
+
+def with_parts(message: Message) -> Message:
+    """Gives a plain message's content as parts, in the form that transformers gives a template."""
+    if not isinstance(content := message.get("content"), str):  # It is a probe of the template.
+        return message
+    parts = []
+    for text in content.split(_PICTURE):
+        parts += [{"type": "image"}] + ([{"type": "text", "text": text}] if text else [])
+    return message | {"content": parts[1:] or [{"type": "text", "text": ""}]}
 
 
 def _text_of(part: Any) -> str:
@@ -47,7 +74,9 @@ def _text_of(part: Any) -> str:
     kind = str(fields.get("type"))
     for word, media in _MEDIA.items():
         if word in kind:
-            raise Unsupported(f"{media} are not supported: a message's content must be text parts")
+            raise Unsupported(
+                f"{media} are not supported: a message's content must be text or images"
+            )
     text = fields.get("refusal" if kind == "refusal" else "text")
     require(isinstance(text, str), "a message's content", part, "text or text parts")
     return str(text)

@@ -11,7 +11,9 @@ from typing import TYPE_CHECKING, Any
 
 import tokenizers
 
-from sharkrun.errors import PromptTooLong, SharkrunError, require
+from sharkrun.errors import PromptTooLong, SharkrunError, Unsupported, require
+from sharkrun.images.parts import pictures_in
+from sharkrun.images.prompts import ImagePrompt, ImageReader
 from sharkrun.requests import Prompt
 from sharkrun.system.cancellation import checkpoint
 from sharkrun.system.files import MAX_CHARACTERS
@@ -46,11 +48,13 @@ class Tokenizer:
         stop_tokens: Sequence[int] = (),
         tool_format: str | None = None,
         response_template: Mapping[str, Any] | None = None,
+        images: ImageReader | None = None,
     ) -> None:
         """`definition` is a tokenizer.json. With none, prompts are token ids and text is empty."""
         self.template = template
         self._tool_format = tool_format
         self._response_template = response_template
+        self._images = images
         self._special_tokens = special_tokens
         self._vocab_size = vocab_size
         self.stop_tokens = [token for token in stop_tokens if 0 <= token < vocab_size]
@@ -114,6 +118,8 @@ class Tokenizer:
         self, prompt: Prompt, raw: bool = False, capacity: int = MAX_CHARACTERS
     ) -> list[int]:
         """Tokenises any prompt. One well over `capacity` tokens is refused, and not all read."""
+        if isinstance(prompt, ImagePrompt):  # It was made here.
+            return prompt
         if hasattr(prompt, "tolist"):  # From numpy or torch.
             prompt = prompt.tolist()
         holds = isinstance(prompt, Sequence) and not isinstance(prompt, bytes)
@@ -133,7 +139,7 @@ class Tokenizer:
                 f"{capacity} tokens: shorten it"
             )
         if all(isinstance(item, Mapping) for item in items):
-            return self.encode_rendered(self.render(items, {}, capacity))
+            return self.encode_chat(self.render(items, {}, capacity), items, capacity)
         return [self.token_id(item) for item in items]
 
     def reasoning_after(self, prompt: Prompt, raw: bool, tokens: Sequence[int]) -> Reasoning:
@@ -159,10 +165,27 @@ class Tokenizer:
                 f"there are {len(messages)} messages, but there is room for only "
                 f"{capacity} tokens: send fewer"
             )
+        if pictures := pictures_in(messages):
+            self._image_reader().check(len(pictures))
         join = partial(join_if_it_may_fit, capacity=capacity, count_tokens=self._count_tokens)
         return self._template.render(
             messages, variables, continues=continues, rewrite=rewrite, join=join
         )
+
+    def encode_chat(
+        self, text: str, messages: Sequence[Mapping[str, Any]], capacity: int
+    ) -> list[int]:
+        """Tokenises what `render` gave for these messages, and reads any pictures in them."""
+        if not (pictures := pictures_in(messages)):
+            return self.encode_rendered(text)
+        return self._image_reader().encode(
+            text, pictures, capacity, lambda token: self.decode_whole([token]), self.encode_rendered
+        )
+
+    def _image_reader(self) -> ImageReader:
+        if self._images is None:
+            raise Unsupported("images are not supported: a message's content must be text parts")
+        return self._images
 
     def encode_rendered(self, text: str) -> list[int]:
         """Tokenises what `render` gave. The template has written any special tokens itself."""

@@ -6,6 +6,7 @@ The machine stores what it is given in page slots, and derives each token from a
 history that it reads back through the page table. Any wrong copy, swap or hit changes the tokens.
 Each seed runs with three kinds of model: plain, with window layers, and with a recurrent state.
 The machine then checks that whatever a token reads of those comes from its own history.
+Seeds of `WithImages` add pictures, whose features the machine makes stage by stage.
 One seed in `OVERLOAD_EVERY` also runs an `Overload`, which bounds a short request's wait.
 """
 
@@ -16,6 +17,7 @@ import sys
 from collections import Counter, defaultdict
 
 from sharkrun.scheduling import LlmRequest, PendingToken, Scheduler
+from sharkrun.scheduling.tasks import ImageSpan, LlmImage
 from sharkrun.scheduling.window_cache import WindowShape
 
 KINDS = "full", "window", "state"
@@ -29,9 +31,17 @@ def next_token(history, choice):
     return hash((choice, *history)) % 20
 
 
+def seen(request):
+    """The prompt as the model sees it, with features in place of its images' tokens."""
+    tokens = list(request.prompt)
+    for span, _, (content, _) in request.images:
+        tokens[span.start : span.stop] = [hash((content, at)) for at in range(span.length)]
+    return tokens
+
+
 def alone(request, choice, capacity, limit=None):
     """The oracle: no batches and no pages."""
-    tokens = list(request.prompt)
+    tokens = seen(request)
     new = []
     if request.score:
         return [next_token(tokens[:stop], choice) for stop in range(1, len(tokens))]
@@ -51,6 +61,17 @@ class Machine:
         self.last = []  # The previous task's tokens.
         self.salts = {}  # By task id.
         self.memory = defaultdict(lambda: [None] * page_size)
+        self.features = {}  # By an image's key.
+        self.unfinished = None  # An image's key, its pixels and its next stage.
+
+    def encode(self, stage):
+        if not stage.number:
+            self.unfinished = stage.key, stage.pixels, 0
+        key, (content, num_stages), expected = self.unfinished
+        assert (stage.key, stage.number) == (key, expected), "a stage of another image"
+        self.unfinished = key, (content, num_stages), expected + 1
+        if stage.number + 1 == num_stages:
+            self.features[key] = content
 
     def transfer(self, source, destination):
         if source != destination:
@@ -63,13 +84,20 @@ class Machine:
         self.tasks.append(task)
         for transfer in task.transfers:
             self.transfer(*transfer)
-        for row in task.rows:
+        for stage in task.encoder_stages:
+            self.encode(stage)
+        for row, spans in zip(task.rows, task.images or itertools.repeat(()), strict=False):
             before = [self.salts.get(row.task_id), *self.slots(row, row.start_position)][-1]
             for position, token in enumerate(row.tokens, row.start_position):
                 token = self.last[token.index] if isinstance(token, PendingToken) else token
+                for span in spans:
+                    if span.start <= position < span.stop:
+                        token = hash((self.features[span.key], position - span.start))
                 page, slot = divmod(position, self.page_size)
                 # Like a real key, what is stored depends on everything before it.
                 before = self.memory["device", row.pages[page]][slot] = token, hash(before)
+        for key in task.dropped_images:
+            del self.features[key]
         results = []
         for row in task.rows:
             stop = row.start_position + len(row.tokens)
@@ -150,6 +178,7 @@ class Simulation:
             "max_adapters": rng.randint(1, 2),
         }
         self.adapters = rng.choice([[None], [None], [None, "x", "y", "z"]])
+        self.settings |= self.image_settings()
         self.settings |= self.side_settings()
         self.scheduler = Scheduler(**self.settings)
         if kind == "state":
@@ -169,6 +198,16 @@ class Simulation:
         self.scores = defaultdict(list)  # By task id.
         self.reached = Counter()
 
+    def image_settings(self):
+        return {}
+
+    def add_images(self, request):
+        return request
+
+    @property
+    def max_step_tokens(self):
+        return self.settings["token_budget"] + self.settings.get("image_block", 0)
+
     def side_settings(self):
         rng = self.rng
         settings = self.settings
@@ -177,7 +216,7 @@ class Simulation:
         if self.kind == "state":
             return {"state_slots": rng.choice([1, 2, 4, 7, 30])}
         window = rng.choice([1, 2, 3, 5, 9])
-        shape = WindowShape.of(window, settings["page_size"], settings["token_budget"])
+        shape = WindowShape.of(window, settings["page_size"], self.max_step_tokens)
         least = shape.least_pool(settings["num_pages"])
         return {"window": window, "window_pages": least + rng.choice([0, 0, 1, 3, 20])}
 
@@ -202,7 +241,7 @@ class Simulation:
             user=rng.choice([None, "a", "b"]),
             adapter=rng.choice(self.adapters),
         )
-        request = dataclasses.replace(request, **fields)
+        request = self.add_images(dataclasses.replace(request, **fields))
         self.requests.append(request)
         self.machine.salts[request.task_id] = request.cache_salt, request.adapter
         self.scheduler.submit(request)
@@ -270,12 +309,14 @@ class Simulation:
         self.in_flight = []
         self.loads = []
         self.machine.last = []
+        self.machine.features = {}
+        self.machine.unfinished = None
 
     def drafts(self):
         """The oracle's own tokens, with some made wrong."""
         drafts = {}
         for task_id, choice, tokens in self.scheduler.decoding()[0] if self.draft_rate else ():
-            guessed = list(tokens)
+            guessed = seen(self.requests[task_id]) + tokens.output
             for _ in range(self.rng.randint(1, 6) * (self.rng.random() < self.draft_rate)):
                 guessed.append((next_token(guessed, choice) + (self.rng.random() < 0.2)) % 20)
             drafts[task_id, choice] = guessed[len(tokens) :]
@@ -307,10 +348,10 @@ class Simulation:
         is_scored = request.score_prompt and not request.score
         assert len(scores) == (len(request.prompt) - 1 if is_scored else 0)
         for stop, event in enumerate(scores, 1):
-            assert event.token == next_token(request.prompt[:stop], event.choice)
+            assert event.token == next_token(seen(request)[:stop], event.choice)
 
     def check_task(self, task):
-        assert sum(len(row.tokens) for row in task.rows) <= self.settings["token_budget"]
+        assert sum(len(row.tokens) for row in task.rows) <= self.max_step_tokens
         assert len(task.rows) <= self.settings["max_sequences"]
         adapters = {row.adapter for row in task.rows} - {None}
         assert len(adapters) <= self.settings["max_adapters"]
@@ -432,6 +473,50 @@ class Simulation:
         return +(self.reached + Counter(vars(scheduler.stats)))
 
 
+class WithImages(Simulation):
+    """Prompts have images at a few fixed places, so that they often differ in nothing else."""
+
+    def image_settings(self):
+        self.image_length = self.rng.choice([1, 2, 5])
+        self.stage_costs = tuple(self.rng.choices([1, 2, 9], k=self.rng.randint(1, 4)))
+        return {
+            "image_block": self.rng.choice([0, self.image_length]),
+            "image_cache_tokens": self.rng.choice([0, 5, 99]),
+        }
+
+    def add_images(self, request):
+        length = self.image_length
+        images = []
+        for start in (0, length, 2 * length + 3, 5 * length + 3):
+            if start + length <= len(request.prompt) - request.score and self.rng.random() < 0.7:
+                content = self.rng.choice([0, 0, 0, 1, 2])
+                span = ImageSpan(start, length, b"%d" % content)
+                images.append(LlmImage(span, self.stage_costs, (content, len(self.stage_costs))))
+        return dataclasses.replace(request, images=images)
+
+    def check_task(self, task):
+        super().check_task(task)
+        assert len({(row.task_id, row.choice) for row in task.rows}) == len(task.rows)
+        # Only the last stage or block that is planned may overrun the budget.
+        cost = sum(self.stage_costs[stage.number] for stage in task.encoder_stages)
+        cost += sum(len(row.tokens) for row in task.rows)
+        assert cost < self.settings["token_budget"] + max(*self.stage_costs, self.image_length)
+        for row in task.rows:
+            stop = row.start_position + len(row.tokens)
+            for span, _, _ in self.requests[row.task_id].images:
+                is_cut = span.start < stop < span.stop
+                assert not (is_cut and self.settings["image_block"]), "a block is cut"
+                self.reached["cut image"] += is_cut
+                self.reached["resumed in a block"] += bool(
+                    self.settings["image_block"] and span.start < row.start_position < span.stop
+                )
+        self.reached["dropped image"] += bool(task.dropped_images)
+        self.reached["stage alone"] += bool(task.encoder_stages and not task.rows)
+        self.reached["stage beside a decode"] += bool(task.encoder_stages) and any(
+            row.start_position >= len(self.requests[row.task_id].prompt) for row in task.rows
+        )
+
+
 class Overload(Simulation):
     """Long requests keep the slots, the pages and the queue full, while short ones come by."""
 
@@ -472,6 +557,9 @@ def simulate(seeds, kind="full"):
     reached = Counter()
     for seed in seeds:
         try:
+            if kind == "images":
+                reached.update(WithImages(seed, KINDS[seed % len(KINDS)]).run().keys())
+                continue
             reached.update(Simulation(seed, kind).run().keys())
             if not seed % OVERLOAD_EVERY:
                 Overload(seed, kind).run()
@@ -482,5 +570,5 @@ def simulate(seeds, kind="full"):
 
 
 if __name__ == "__main__":
-    for kind in KINDS:
+    for kind in (*KINDS, "images"):
         print(kind, dict(simulate(range(*map(int, sys.argv[1:] or [100_000])), kind)))

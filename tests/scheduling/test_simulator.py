@@ -6,7 +6,8 @@ import pytest
 from sharkrun.scheduling import ChunkedPrefillScheduler, Scheduler
 from sharkrun.scheduling.fairness import Fairness
 from sharkrun.scheduling.hybrid_cache import HybridCache, on_disk
-from sharkrun.scheduling.page_hashes import hash_of_page
+from sharkrun.scheduling.image_encoder import ImageEncoder
+from sharkrun.scheduling.page_hashes import _hash_page, hash_of_page
 from sharkrun.scheduling.pages import PageCache
 from sharkrun.scheduling.plan import Plan
 from sharkrun.scheduling.state_cache import StateCache
@@ -28,6 +29,10 @@ RARE_SIDE = [
 RARE_BY_KIND = {
     "window": [*RARE_SIDE, "left the window", "shared window"],
     "state": [*RARE_SIDE, "side device to device", "drafted snapshot"],
+    "images": [
+        *("cut image", "resumed in a block", "dropped image", "stage alone", "cached_tokens"),
+        *("stage beside a decode", "preemptions", "crash", "disk_hit_pages", "encoded_images"),
+    ],
 }
 # Each is a method, some text that occurs once in it, and what to put in that text's place.
 BUGS = {
@@ -115,7 +120,19 @@ STATE_BUGS = {
     "a swapped snapshot leaks": (HybridCache.release_swapped, "self.side.host.release", "int"),
     "private snapshots stay": (HybridCache._remove_hashes, "self.side.remove_hashes", "len"),
 }
-BUGS_BY_KIND = {"full": BUGS, "window": WINDOW_BUGS, "state": STATE_BUGS}
+IMAGE_BUGS = {
+    "a page's hash ignores the picture": (_hash_page, " + span.key", ""),
+    "a chunk ends inside a block": (ImageEncoder.advance, "self._is_bidirectional", "False"),
+    "the tower ignores the budget": (ImageEncoder.advance, "while left > 0 and", "while"),
+    "stages of two images alternate": (
+        ImageEncoder._add_stage,
+        "span, costs, pixels = current.image",
+        "span, costs, pixels = wanted",
+    ),
+    "features outlive a crash": (Scheduler.restart, "self._encoder.clear()", "pass"),
+    "the next image is dropped": (ImageEncoder.finish_plan, " if key not in needed", ""),
+}
+BUGS_BY_KIND = {"full": BUGS, "window": WINDOW_BUGS, "state": STATE_BUGS, "images": IMAGE_BUGS}
 
 
 def test_two_thousand_seeds_match_the_oracle_and_reach_the_rare_paths():
@@ -124,7 +141,7 @@ def test_two_thousand_seeds_match_the_oracle_and_reach_the_rare_paths():
 
 
 @pytest.mark.parametrize("kind", RARE_BY_KIND)
-def test_so_do_seven_hundred_with_windows_and_with_states(kind):
+def test_so_do_seven_hundred_with_windows_with_states_and_with_images(kind):
     reached = simulate(range(700), kind)
     assert {name: reached[name] for name in RARE_BY_KIND[kind] if reached[name] < 10} == {}
 

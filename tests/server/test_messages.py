@@ -175,7 +175,7 @@ def test_thinking_is_off_unless_asked_for_and_a_last_assistant_turn_is_continued
         ({"messages": [{"role": "tool", "content": ""}]}, "role"),
         ({"messages": [{"role": "user"}]}, "content"),
         (user({"type": "text", "text": "a" * 500}), "prompt is too long"),
-        (user({"type": "image", "source": {}}), "'image'"),
+        (user({"type": "image", "source": {}}), "images are not supported"),
         (user({"type": "document", "source": {"type": "base64"}}), "plain text"),
         (user({"type": "tool_result"}), "tool_use_id"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "search"}}, "among the tools"),

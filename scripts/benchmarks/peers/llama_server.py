@@ -9,13 +9,32 @@ import re
 import subprocess
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 import psutil
 
 from scripts.benchmarks.agent_traffic import Json, Traffic, post
 from scripts.benchmarks.peers.build import LLAMA_BUILD
+
+
+@contextmanager
+def llama_server(*flags: object) -> Iterator[tuple[psutil.Process, int]]:
+    """Runs the server on a free port, and yields its process and that port."""
+    local = "--host", "127.0.0.1", "--port", 0, "--offline", "--no-ui"
+    command = [*map(str, (LLAMA_BUILD / "bin/llama-server", *local, *flags))]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, text=True, **output) as server:  # type: ignore[call-overload]
+        try:
+            log = ""
+            while not (ready := re.search(r"listening on .*:(\d+)", log)):
+                line = server.stdout.readline()
+                assert line, f"llama-server did not start:\n{log[-2000:]}"
+                log += line
+            threading.Thread(target=server.stdout.read, daemon=True).start()
+            yield psutil.Process(server.pid), int(ready[1])
+        finally:
+            server.terminate()
 
 
 class LlamaServer:
@@ -27,30 +46,16 @@ class LlamaServer:
         sizes = traffic.sizes
         self._traffic = traffic
         self._slots = range(sizes.conversations)
-        self._command = [
-            *(LLAMA_BUILD / "bin/llama-server", "--model", model, "--threads", threads),
-            *("--host", "127.0.0.1", "--port", 0, "--offline", "--no-ui"),
+        self._flags = [
+            *("--model", model, "--threads", threads),
             *("--parallel", sizes.conversations, "--ctx-size", sizes.conversations * sizes.context),
             # By default, each request copies every idle slot to a cache that no request here reads.
             *("--cache-prompt", "--no-cache-idle-slots", "--slot-save-path", folder),
             *flags,
         ]
 
-    @contextmanager
-    def running(self) -> Iterator[tuple[psutil.Process, int]]:
-        command = [*map(str, self._command)]
-        output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-        with subprocess.Popen(command, text=True, **output) as server:  # type: ignore[call-overload]
-            try:
-                log = ""
-                while not (ready := re.search(r"listening on .*:(\d+)", log)):
-                    line = server.stdout.readline()
-                    assert line, f"llama-server did not start:\n{log[-2000:]}"
-                    log += line
-                threading.Thread(target=server.stdout.read, daemon=True).start()
-                yield psutil.Process(server.pid), int(ready[1])
-            finally:
-                server.terminate()
+    def running(self) -> AbstractContextManager[tuple[psutil.Process, int]]:
+        return llama_server(*self._flags)
 
     def fields(self, conversation: int) -> Json:
         return {"id_slot": conversation}

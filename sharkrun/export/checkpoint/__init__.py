@@ -55,6 +55,9 @@ class Checkpoint(Protocol):
     def response_template(self) -> Any:
         """The format of replies that the checkpoint declares, unchecked, or None."""
 
+    def image_processor(self) -> dict[str, Any]:
+        """The settings of its image processor. They are empty if it has none."""
+
     def special_tokens(self) -> dict[str, str]: ...
 
     def stop_tokens(self) -> set[int]: ...

@@ -14,6 +14,7 @@ from sharkrun.export.checkpoint.defaults import one_template
 from sharkrun.export.checkpoint.entries import FLOAT_KINDS, Entry, Stored
 from sharkrun.export.checkpoint.files import Files
 from sharkrun.export.checkpoint.generation_config import GenerationConfig
+from sharkrun.export.checkpoint.image_processor import PROCESSOR_FILES, read_image_processor
 from sharkrun.export.checkpoint.precision import is_large_matrix, lossless_kind, require_finite
 from sharkrun.export.checkpoint.quantised.matrices import format_notes, with_matrices
 from sharkrun.export.checkpoint.quantised.schemes import split_config
@@ -34,6 +35,7 @@ _DOWNLOAD_FIRST = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "modules.json",
+    *PROCESSOR_FILES,
 ]
 _TEMPLATES = [  # A later file overrules an earlier one.
     ("default", "chat_template.jinja"),
@@ -163,6 +165,9 @@ class Folder:
 
     def response_template(self) -> Any:
         return self._files.settings("tokenizer_config.json").get("response_template")
+
+    def image_processor(self) -> dict[str, Any]:
+        return read_image_processor(self._files.settings)
 
     def special_tokens(self) -> dict[str, str]:
         named = named_tokens(token_settings(self._files))

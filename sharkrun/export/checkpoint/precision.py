@@ -23,6 +23,8 @@ def lossless_kind(kinds: Iterable[str]) -> str:
 
 def require_finite(name: str, tensor: Tensor) -> Tensor:
     """Returns the tensor, or refuses the checkpoint if it holds NaN or infinity."""
+    if name.endswith(("put_min", "put_max")) and not tensor.isnan().any():
+        return tensor  # A bound on a projection's input or output may be infinite.
     if tensor.numel() and not all(extreme.isfinite() for extreme in tensor.aminmax()):
         raise SharkrunError(f"{name} holds NaN or infinity: the checkpoint is damaged")
     return tensor

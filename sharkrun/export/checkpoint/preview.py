@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sharkrun.errors import SharkrunError
 from sharkrun.export.checkpoint import is_hub_gguf, split_hub_gguf
 from sharkrun.export.checkpoint.files import Files, has_weights, refuse_revision
 from sharkrun.export.checkpoint.gguf.container import read_header
 from sharkrun.export.checkpoint.hub import Repository
+from sharkrun.export.checkpoint.image_processor import PROCESSOR_FILES, read_image_processor
 from sharkrun.export.checkpoint.quantised.schemes import split_config
 from sharkrun.export.checkpoint.sentence_transformers import may_pool, with_pooling
 from sharkrun.export.gguf_parts import part_names
@@ -33,17 +35,22 @@ class PublishedConfig:
             refuse_revision(model, revision)
             folder = Path(model)
         else:
-            folder = Repository(model).open(revision, _CONFIGS, partial(_has, _CONFIGS[:1]))
-        config, modelopt, modules = (folder / name for name in _CONFIGS)
-        if not config.is_file():
+            names = (*_CONFIGS, *PROCESSOR_FILES)
+            folder = Repository(model).open(revision, names, partial(_has, _CONFIGS[:1]))
+        self._folder = folder
+        if not _has(_CONFIGS[:1], folder):
             raise SharkrunError(
                 f"{model} has no config.json: if it has GGUF files, name one as {model}/FILE.gguf"
             )
-        self.config, self._scheme = split_config(
-            read_object(config), read_object(modelopt) if modelopt.is_file() else {}
-        )
-        if may_pool(self.config, modules.is_file()):
+        self.config, self._scheme = split_config(*map(self._read, _CONFIGS[:2]))
+        if may_pool(self.config, _has(_CONFIGS[2:], folder)):
             self.config = with_pooling(self.config, Files(model, revision, _CONFIGS))
+
+    def image_processor(self) -> dict[str, Any]:
+        return read_image_processor(self._read)
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return read_object(self._folder / name) if _has([name], self._folder) else {}
 
     @property
     def dtype(self) -> str:

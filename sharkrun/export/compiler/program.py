@@ -15,8 +15,10 @@ from sharkrun.bundle.signature import (
     PICKED_WIDTH,
     PROBE_ROUNDS,
     READ_WORDS,
+    TOWER_STAGE,
     Edit,
     Entry,
+    ImageToken,
     Penalty,
     Pick,
     Segment,
@@ -47,6 +49,9 @@ def entry_points(model: ExportedModel) -> dict[str, EntryPoint]:
         for name in ENTRY_POINTS:
             forward = partial(_forward, one_token_rows=name == "decode", adapted=adapted)
             entries[name + suffix] = EntryPoint(forward, inputs, name)
+    for number, inputs in enumerate(_stage_inputs(model)):
+        stage = partial(_run_stage, number=number)
+        entries[f"{TOWER_STAGE}{number}"] = EntryPoint(stage, inputs, "prefill")
     entries["read"] = single_op(probes.Read(), [TensorType((None, READ_WORDS), "i32")])
     multiply = probes.Multiply(model.settings.weights, PROBE_ROUNDS)
     entries["multiply"] = single_op(multiply, [TensorType((None,), "f32")])
@@ -92,6 +97,7 @@ def _forward(
         return list(itertools.islice(remaining, count))
 
     pool_table = take(len(_pool_inputs(model)))
+    images = take(len(_image_inputs(model)))
     bands = take(1) if adapted else []
     slots = [take(2) if adapted else [] for _ in model.devices]  # Each one's index and adapters.
     contexts = []
@@ -101,6 +107,8 @@ def _forward(
         adapters = [_on_device(rank, *bands), *slots[rank]] if adapted else []
         cache = take(len(device.cache_buffers))
         contexts.append(device.context(own_rows, cache, one_token_rows, own_pool_table, adapters))
+    if images:
+        model.add_images(contexts, *images)
 
     logits = model(tokens, previous, picks, contexts)
     history = ops.StoreTokens(model.vocab_size)(tokens, history, rows, previous)
@@ -115,6 +123,12 @@ def _pool(model: ExportedModel, tensors: list[Tensor]) -> tuple[Tensor, ...]:
     context = model.devices[0].context(named["rows"], cache, False, named.get("window_rows"))
     context.segments = named["segments"]
     return model(named["tokens"], named["previous"], named["picks"], [context]), *context.cache
+
+
+def _run_stage(model: ExportedModel, tensors: list[Tensor], number: int) -> Tensor:
+    x, places, rows = tensors
+    assert model.tower is not None
+    return model.tower.stages[number](x, places, model.devices[0].context(rows, [], False))
 
 
 def _on_device(rank: int, table: Tensor) -> Tensor:
@@ -145,7 +159,7 @@ def _tables(model: ExportedModel, num_logits: int) -> dict[str, TensorType]:
         "penalties": (None, len(Penalty)),
     }
     inputs = {name: TensorType(shape, "i32") for name, shape in shapes.items()}
-    return inputs | _pool_inputs(model)
+    return inputs | _pool_inputs(model) | _image_inputs(model)
 
 
 def _pool_inputs(model: ExportedModel) -> dict[str, TensorType]:
@@ -154,6 +168,24 @@ def _pool_inputs(model: ExportedModel) -> dict[str, TensorType]:
     if STATE in model.pools:
         return {"states": TensorType((None, len(State)), "i32")}
     return {}
+
+
+def _image_inputs(model: ExportedModel) -> dict[str, TensorType]:
+    if model.tower is None:
+        return {}
+    return {
+        "image_tokens": TensorType((None, len(ImageToken)), "i32"),
+        "features": TensorType((None, model.tower.vision.feature_width), "i32"),
+    }
+
+
+def _stage_inputs(model: ExportedModel) -> list[list[TensorType]]:
+    """Lists the arguments of each stage of the vision tower."""
+    if model.tower is None:
+        return []
+    vision = model.tower.vision
+    others = TensorType((None, vision.places_width), "f32"), TensorType((None, 1), "i32")
+    return [[TensorType((None, stage.width), "f32"), *others] for stage in vision.stages]
 
 
 def _adapter_inputs(model: ExportedModel) -> dict[str, TensorType]:

@@ -13,6 +13,7 @@ from sharkrun.export.kernels.common import (
     collectives,
     heads,
     history,
+    images,
     lookup,
     lora,
     norm,
@@ -47,6 +48,7 @@ from sharkrun.export.kernels.gpu import weights as gpu_weights
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 from sharkrun.export.ops import experts, tensor_parallel
 from sharkrun.export.ops.heads import ByHead, ByToken, MultiplyByHead
+from sharkrun.export.ops.images import AddRows, AtAxes, InsertFeatures
 from sharkrun.export.ops.lora import (
     Adapt,
     AdaptEmbedding,
@@ -93,6 +95,9 @@ _SHARED: _Kernels = {
     ops.AtPositions: lookup.at_positions,
     ops.AddPositionsAndTypes: pooling.add_positions_and_types,
     ops.Pool: pooling.pool,
+    AddRows: images.add_rows,
+    InsertFeatures: images.insert_features,
+    AtAxes: images.at_axes,
     ops.PerToken: per_token.run,
     ops.Concatenate: lookup.concatenate,
     ops.Convolve: recurrent.convolve,

@@ -12,6 +12,7 @@ from sharkrun.errors import SharkrunError
 from sharkrun.export.config import Config
 from sharkrun.export.models.families import CAUSAL_CLASSES, FAMILIES, native_model
 from sharkrun.export.models.pooling import is_pooling, pooling_model
+from sharkrun.export.models.towers import PROCESSOR_KEY, describe_tower
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.pooling import PoolingModel
@@ -27,7 +28,8 @@ def choose_implementation(
     settings: Mapping[str, Any], implementation: str
 ) -> tuple[dict[str, Any], str]:
     """Gives the config to build from. If `auto` passes over a native file, it also says why."""
-    settings = {name: value for name, value in settings.items() if name != ROUTE_KEY}
+    own_keys = ROUTE_KEY, PROCESSOR_KEY
+    settings = {name: value for name, value in settings.items() if name not in own_keys}
     if is_pooling(settings):
         if implementation == "transformers":
             raise SharkrunError("--implementation transformers takes only models that generate")
@@ -101,4 +103,4 @@ def describe(config: Config) -> CausalLM | PoolingModel:
 
 def build_model(config: Config, settings: ExportSettings) -> ExportedModel:
     """Gives the config's model, ready to trace."""
-    return ExportedModel(lambda: describe(config), settings)
+    return ExportedModel(lambda: describe(config), settings, describe_tower(config))

@@ -19,6 +19,7 @@ from sharkrun.export.models import (
     qwen,
     qwen3_next,
 )
+from sharkrun.export.models.towers import PROCESSOR_KEY
 from sharkrun.export.nn.decoder import CausalLM
 
 # By the `model_type` in config.json.
@@ -54,6 +55,8 @@ _WRAPPERS = {
     "gemma4_unified": ("gemma4_unified_text", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "idefics3": ("llama", False),
+    "smolvlm": ("llama", False),
     "lfm2_vl": ("lfm2", True),
     "mistral3": ("mistral", True),
 }
@@ -73,7 +76,10 @@ def _text_part(config: Config) -> CausalLM:
     text_type = text.one_of("model_type", usual_type, *sorted(FAMILIES.keys() - _WRAPPERS.keys()))
     is_tied = config.flag("tie_word_embeddings", is_tied or text.flag("tie_word_embeddings"))
     is_tied = config.flag("tie_embedding", is_tied)  # LFM2's name for it.
-    config.notes.append("Only the text model is exported")
+    if usual_type == "llama":  # SmolVLM's configs leave out what equals transformers' defaults.
+        text = text.defaults(num_attention_heads=32, max_position_embeddings=2048)
+    if PROCESSOR_KEY not in config.settings:
+        config.notes.append("Only the text model is exported")
     return native_model(text_type, text.changed(tie_word_embeddings=is_tied, tie_embedding=None))
 
 

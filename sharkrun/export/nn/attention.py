@@ -40,6 +40,7 @@ class PagedMixer(Mixer):
         self.window = window
         self.scale = scale
         self.softcap = softcap
+        self.sees_ahead = False  # Within an image. `ExportedModel` sets it.
 
     @property
     def cache_spec(self) -> CacheSpec:
@@ -53,7 +54,8 @@ class PagedMixer(Mixer):
     def attend(self, qkv: Tensor, context: ForwardContext, sinks: Tensor | None = None) -> Tensor:
         """Rotates queries and keys, caches the new keys and values, and attends to the cache."""
         paging, rows, buffer, layer = self._pages(context)
-        angles = context.rotary.table(self.rope) if self.rope else None
+        is_rotated = context.token_angles is not None  # The mixer has done it itself.
+        angles = context.rotary.table(self.rope) if self.rope and not is_rotated else None
         store = ops.RotateAndStore(paging, self.num_heads, context.one_token_rows)
         queries, context.cache[buffer] = store(qkv, context.cache[buffer], rows, layer, angles)
         return self.attend_to_cache(queries, context, sinks)
@@ -63,7 +65,8 @@ class PagedMixer(Mixer):
     ) -> Tensor:
         """Gives [tokens, heads * head_dim], for queries that have been rotated."""
         paging, rows, buffer, layer = self._pages(context)
-        settings = self.window, self.scale, self.softcap
+        sees_ahead = self.sees_ahead and context.images is not None
+        settings = self.window, self.scale, self.softcap, sees_ahead
         attend = ops.Attend(paging, self.num_heads, context.one_token_rows, *settings)
         output, context.cache[buffer] = attend(queries, context.cache[buffer], rows, layer, sinks)
         return output

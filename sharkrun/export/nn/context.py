@@ -23,3 +23,6 @@ class ForwardContext:
     adapters: Adapters | None = None  # In an adapted entry point.
     segments: Tensor | None = None  # In a pooling model.
     peers: Sequence[ForwardContext] = ()  # On the first device: the contexts of the others.
+    # For a model with a vision tower:
+    images: tuple[Tensor, Tensor] | None = None  # `image_tokens` and `features`, in `prefill`.
+    token_angles: Tensor | None = None  # Each token's, if a mixer has to rotate by several axes.

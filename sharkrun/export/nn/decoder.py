@@ -12,6 +12,7 @@ from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.embedding import Embedding, LMHead, look_up
 from sharkrun.export.nn.kv_cache import CacheLocation
 from sharkrun.export.nn.rotary import Rope
+from sharkrun.export.ops.images import InsertFeatures
 from sharkrun.scheduling.cache_specs import CacheSpec
 
 
@@ -118,9 +119,9 @@ class CausalLM(LayerStack):
         table = self.head if self.embedding is None else self.embedding
         scale = self.embedding_scale
         x = look_up(table, tokens, previous, scale)
-        if context.adapters is None:
-            return x
-        return context.adapters.adapt_embedding(x, tokens, previous, self.head.vocab_size, scale)
+        if context.adapters is not None:
+            x = context.adapters.adapt_embedding(x, tokens, previous, self.head.vocab_size, scale)
+        return x if context.images is None else InsertFeatures()(x, *context.images)
 
     def forward(
         self, tokens: Tensor, previous: Tensor, picks: Tensor, context: ForwardContext

@@ -10,6 +10,7 @@ from sharkrun.bundle.signature import MAX_TOKENS
 from sharkrun.errors import SharkrunError
 from sharkrun.export.nn import tensor_parallel
 from sharkrun.export.nn.adapters import AdapterLayout, Adapters
+from sharkrun.export.nn.attention import PagedMixer
 from sharkrun.export.nn.context import ForwardContext
 from sharkrun.export.nn.decoder import CausalLM, LayerStack
 from sharkrun.export.nn.kv_cache import CacheBuffer, lay_out_cache
@@ -19,7 +20,9 @@ from sharkrun.export.nn.lora import add_lora
 from sharkrun.export.nn.pooling import PoolingModel
 from sharkrun.export.nn.rotary import RotaryTables
 from sharkrun.export.nn.settings import ExportSettings
+from sharkrun.export.nn.vision import VisionTower
 from sharkrun.export.nn.weighted import Weighted, WeightSource
+from sharkrun.export.ops.images import AtAxes
 
 _MAX_GRID = 65_535  # The workgroups along an axis that every GPU allows.
 _SUBLAYER = re.compile(r"\.(mixer|feed_forward)\b")
@@ -60,10 +63,14 @@ class ExportedModel(nn.Module):
     """The torch module that export traces. `make_model` is called once for each device."""
 
     def __init__(
-        self, make_model: Callable[[], CausalLM | PoolingModel], settings: ExportSettings
+        self,
+        make_model: Callable[[], CausalLM | PoolingModel],
+        settings: ExportSettings,
+        tower: VisionTower | None = None,
     ) -> None:
         super().__init__()
         self.settings = settings
+        self.tower = tower  # On the first device.
         self.scratch_bytes = 0  # Of its largest kernel's workgroup memory. Tracing sets it.
         world_size = settings.target.num_devices
         models = [make_model() for _ in range(world_size)]
@@ -71,6 +78,9 @@ class ExportedModel(nn.Module):
         self.vocab_size = self.model.vocab_size
         self.pooling = self.model.pooling if isinstance(self.model, PoolingModel) else None
         self.cache_specs = [mixer.cache_spec for mixer in self.model.mixers]  # Before any split.
+        for mixer in (each for model in models for each in model.mixers):
+            if tower and isinstance(mixer, PagedMixer):
+                mixer.sees_ahead = tower.sees_ahead(mixer.window)
 
         shards = [model for model in models if isinstance(model, CausalLM)]
         if world_size > 1:
@@ -82,7 +92,7 @@ class ExportedModel(nn.Module):
             for index, model in enumerate(shards):
                 tensor_parallel.shard(model, tensor_parallel.Rank(index, world_size))
         tables = [RotaryTables(model.ropes) for model in models]
-        self._weighted = _name_modules(models, tables)
+        self._weighted = _name_modules(models, tables, tower)
         for module in self._weighted:
             module.create_weights(settings)
         self.plans = nn.ModuleList(
@@ -116,6 +126,19 @@ class ExportedModel(nn.Module):
         first.peers = peers
         return self.model(tokens, previous, picks, first)
 
+    def add_images(
+        self, contexts: Sequence[ForwardContext], image_tokens: Tensor, features: Tensor
+    ) -> None:
+        """Gives the contexts what the layers need of the step's images."""
+        assert self.tower is not None
+        for context in contexts:
+            context.images = None if context.one_token_rows else (image_tokens, features)
+        if self.tower.axis_pairs:
+            (context,) = contexts  # No such model can be split.
+            (rope,) = self.model.ropes
+            table = context.rotary.table(rope)
+            context.token_angles = AtAxes(*self.tower.axis_pairs)(image_tokens, table)
+
     def stored_weights(self) -> Iterator[tuple[dict[str, Tensor], WeightSource]]:
         """`Weighted.stored_weights` of the whole model, in the order of the weights file."""
         for module in self._weighted:
@@ -133,7 +156,9 @@ class ExportedModel(nn.Module):
                 setattr(module, name, tensor.view(meta.dtype).view(meta.shape))
 
 
-def _name_modules(models: Sequence[LayerStack], tables: Sequence[RotaryTables]) -> list[Weighted]:
+def _name_modules(
+    models: Sequence[LayerStack], tables: Sequence[RotaryTables], tower: VisionTower | None
+) -> list[Weighted]:
     """Gives the modules with weights their names in the weights file, and lists them in its order.
 
     A name is the module's path without `mixer` or `feed_forward`, such as `layers.0.qkv`. On rank
@@ -157,4 +182,6 @@ def _name_modules(models: Sequence[LayerStack], tables: Sequence[RotaryTables]) 
     for path, module in models[0].named_modules():
         if not path.startswith("layers."):
             add(module, path, 0)
+    for path, module in tower.named_modules(prefix="vision") if tower else ():
+        add(module, path, 0)
     return list(named.values())

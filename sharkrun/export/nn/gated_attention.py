@@ -26,13 +26,18 @@ class GatedAttention(PagedMixer):
         self.qkv = Linear("qkv", names, norm.size, _widths(heads), norm=norm, bias=bias)
         self.head_norm = qk_norm
         self.normalise = _normalise(heads, qk_norm.epsilon)
+        self.normalise_and_rotate = _normalise(heads, qk_norm.epsilon, rope.rotary_dim)
         self.gate = _gate(heads)
         q_size = heads.num_heads * heads.head_dim
         self.out = Linear("out", [f"{name}.o_proj"], q_size, [norm.size], bias=bias)
 
     def forward(self, x: Tensor, context: ForwardContext, residual: Tensor | None) -> Tensor:
         projected = self.qkv(x, context)
-        qkv = self.normalise(projected, self.head_norm.norm_weight("weight", x, context))
+        gains = self.head_norm.norm_weight("weight", x, context)
+        if context.token_angles is None:
+            qkv = self.normalise(projected, gains)
+        else:
+            qkv = self.normalise_and_rotate(projected, gains, context.token_angles)
         return self.out(self.gate(self.attend(qkv, context), projected), context, residual)
 
 
@@ -42,17 +47,29 @@ def _widths(heads: Heads) -> list[int]:
 
 
 @functools.cache
-def _normalise(heads: Heads, epsilon: float) -> Op:
-    """Gives the op that normalises queries and keys, and leaves out the gates."""
+def _normalise(heads: Heads, epsilon: float, rotary_dim: int = 0) -> Op:
+    """Gives the op that normalises queries and keys, and leaves out the gates.
 
-    def normalise(projected: Tensor, gains: Tensor) -> Tensor:
+    With a `rotary_dim`, it also takes the token's cosines and sines, and rotates by them.
+    """
+
+    def rotated(x: Tensor, angles: Tensor) -> Tensor:
+        cos, sin = angles.chunk(2)
+        low, high = x[:, :rotary_dim].chunk(2, 1)
+        rest = [x[:, rotary_dim:]] if rotary_dim < heads.head_dim else []
+        return torch.cat([low * cos - high * sin, high * cos + low * sin, *rest], 1)
+
+    def normalise(projected: Tensor, gains: Tensor, angles: Tensor | None = None) -> Tensor:
         gated, k, v = projected.split(_widths(heads))
         q_gains, k_gains = gains.chunk(2)
         q = normalised(gated.view(-1, 2, heads.head_dim)[:, 0], epsilon) * q_gains
         k = normalised(k.view(-1, heads.head_dim), epsilon) * k_gains
+        if angles is not None:
+            q, k = rotated(q, angles), rotated(k, angles)
         return torch.cat([q.flatten(), k.flatten(), v])
 
-    return per_token(normalise, sum(_widths(heads)), 2 * heads.head_dim, label="norm")
+    widths = sum(_widths(heads)), 2 * heads.head_dim, *([rotary_dim] if rotary_dim else [])
+    return per_token(normalise, *widths, label="norm")
 
 
 @functools.cache

@@ -43,6 +43,8 @@ class WeightSource:
             yield from self._convert([read(name) for name in names[first : first + per_expert]])
 
     def _convert(self, tensors: list[Tensor | Quantised]) -> Iterator[Tensor]:
+        if self.matrix:  # A convolution over patches is a matrix too.
+            tensors = [each.flatten(1) if isinstance(each, Tensor) else each for each in tensors]
         if self.is_transposed:
             tensors = [as_tensor(tensor).T for tensor in tensors]
         if self.cuts:

@@ -192,6 +192,9 @@ class Attend(CacheOp):
     window: int = 0
     scale: float = 0.0  # Of the scores. 0 stands for head_dim ** -0.5.
     softcap: float = 0.0  # If set, a scaled score s becomes softcap * tanh(s / softcap).
+    # A row's tokens see at least as far as the position in its last column. It is for an image's
+    # tokens, in `prefill`. A window still reaches back from each token's own position.
+    sees_ahead: bool = False
 
     @property
     def softmax_scale(self) -> float:
@@ -211,7 +214,8 @@ class Attend(CacheOp):
             slots = row[Row.PAGES :][seen // paging.page_size], seen % paging.page_size
             keys, values = paging.read(cache, layer, slots)
 
-            is_visible = seen <= positions  # [token, position]
+            horizon = int(row[-1]) if self.sees_ahead else 0
+            is_visible = seen <= positions.clamp(min=horizon)  # [token, position]
             if self.window:
                 is_visible &= seen > positions - self.window
             queries = own.unflatten(1, (paging.num_kv_heads, -1, paging.head_dim))

@@ -61,6 +61,7 @@ def token_budget(manifest: Manifest, asked: int | None, memory: MemoryBudget) ->
     """Checks the tokens in a step, or chooses them. All may want logits, which share a buffer."""
     logits_bytes = 4 * manifest.output_width  # Of one token.
     most = min(memory.max_buffer // logits_bytes, manifest.max_step_tokens)
+    most = max(most - manifest.image_block, 1)  # A step may have one image beyond its budget.
     if asked is None:
         preferred = _HOST_TOKEN_BUDGET if memory.is_host else _GPU_TOKEN_BUDGET
         if manifest.is_encoder:
@@ -206,7 +207,7 @@ def _side_flag(manifest: Manifest) -> str:
 
 def _window_shape(manifest: Manifest, options: EngineOptions) -> WindowShape:
     budget = options.token_budget or _HOST_TOKEN_BUDGET
-    return WindowShape.of(manifest.window, manifest.page_size, budget)
+    return WindowShape.of(manifest.window, manifest.page_size, budget + manifest.image_block)
 
 
 def _most_pages(is_too_many: Callable[[int], bool]) -> int:

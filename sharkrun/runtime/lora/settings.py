@@ -112,7 +112,7 @@ def _compile_patterns(config: dict[str, Any], name: str) -> _Overrides:
 
 def in_text_model(name: str) -> str:
     """Turns a name in a model with a vision part into the name in its text model alone."""
-    return name.replace("language_model.", "")
+    return name.replace("language_model.", "").replace("text_model.", "")
 
 
 def _is_named(module: str, names: Iterable[object]) -> bool:

@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from sharkrun.bundle.manifest import Manifest
+from sharkrun.bundle.manifest import Manifest, Vision
 from sharkrun.bundle.signature import (
     BAND,
     Edit,
+    ImageToken,
     Penalty,
     Pick,
     Picked,
@@ -22,6 +23,8 @@ from sharkrun.bundle.signature import (
     State,
     mask_width,
 )
+from sharkrun.images.patches import Floats
+from sharkrun.runtime.program.image_tables import ImageTables, split_at_images
 from sharkrun.runtime.selection import EDIT, Selected, Selection
 from sharkrun.scheduling import LlmTask, LlmTaskInput, PendingToken
 from sharkrun.scheduling.tasks import RowState
@@ -42,6 +45,11 @@ class TableSpec(NamedTuple):
     has_window: bool = False
     has_state: bool = False
     pools: bool = False
+    vision: Vision | None = None
+
+    @property
+    def has_side(self) -> bool:
+        return self.has_window or self.has_state
 
     @staticmethod
     def of(manifest: Manifest) -> "TableSpec":
@@ -51,6 +59,7 @@ class TableSpec(NamedTuple):
             has_window=manifest.window > 0,
             has_state=manifest.has_state,
             pools=manifest.pooling is not None,
+            vision=manifest.vision,
         )
 
 
@@ -64,6 +73,7 @@ class BatchShape(NamedTuple):
     num_edits: int = 1
     num_masks: int = 1
     num_bands: int = 0  # 0 without adapters.
+    num_features: int = 1
 
     def tables(self, spec: TableSpec) -> list[tuple[int, ...]]:
         """Returns the shapes of the tables that the host writes, in the order of `signature`."""
@@ -82,6 +92,9 @@ class BatchShape(NamedTuple):
             shapes.append((self.num_tokens, len(State)))
         if spec.pools:
             shapes.append((self.num_picks, len(Segment)))
+        if spec.vision:
+            shapes.append((self.num_tokens, len(ImageToken)))
+            shapes.append((self.num_features, spec.vision.feature_width))
         return [*shapes, (self.num_bands, 1 + BAND)] if self.num_bands else shapes
 
 
@@ -96,11 +109,19 @@ class Batch:
         slots: Mapping[str, int] | None = None,
         page_multiple: int = 1,
         splits_rows: bool = False,
+        features: Mapping[bytes, Floats] | None = None,
     ) -> None:
         """The page table is padded to `page_multiple`, and edits and masks to a power of two.
 
-        With `splits_rows`, each token gets a row of its own.
+        With `splits_rows`, each token gets a row of its own. `features` are given for `prefill`.
         """
+        vision = spec.vision
+        self._images = None
+        if vision and (features is not None or vision.has_axes):
+            self._images = ImageTables(task, vision, features or {})
+        self._horizons: list[int] = []
+        if vision and vision.is_bidirectional and features is not None:
+            task, self._horizons = split_at_images(task)
         self._states = _states_table(task) if spec.has_state else None
         task = _one_token_rows(task) if splits_rows else task
         rows = task.rows
@@ -111,6 +132,9 @@ class Batch:
             -1 - token.index if isinstance(token, PendingToken) else token
             for token in itertools.chain.from_iterable(row_tokens)
         ]
+        if vision and self._images:
+            for run in self._images.runs:
+                self._tokens[run] = [vision.stand_in] * (run.stop - run.start)
         stops = list(itertools.accumulate(map(len, row_tokens)))
         self._offsets = [0, *stops[:-1]]
         sources = _logit_sources(stops, num_logits)
@@ -128,7 +152,7 @@ class Batch:
         self._picks = self._pack_picks(sources, selections)
         self._segments = [each.segments for each in selections] if spec.pools else []
         self._bands = _lora_bands(rows, slots) if slots else []
-        width = max(map(len, self._pages))
+        width = max(map(len, self._pages)) + bool(self._horizons)
         self.shape = BatchShape(
             num_tokens=len(self._tokens),
             num_rows=len(rows),
@@ -137,6 +161,7 @@ class Batch:
             num_edits=_next_power_of_two(self._num_edits),
             num_masks=_next_power_of_two(len(self._masks)),
             num_bands=len(self._bands),
+            num_features=_next_power_of_two(self._images.num_features if self._images else 0),
         )
 
     def arrays(self) -> list[Array]:
@@ -151,6 +176,11 @@ class Batch:
         tables.rows.write(self._offsets, self._starts, self._pages)
         if tables.window_rows:
             tables.window_rows.write(self._offsets, self._starts, self._window_pages)
+        if self._horizons:
+            for rows in filter(None, (tables.rows, tables.window_rows)):
+                rows.write_horizons(self._horizons)
+        if self._images:
+            self._images.write(*tables.arrays[_SIDE + self._spec.has_side :][:2])
         if self._states is not None:
             tables.arrays[_SIDE][:] = self._states
         tables.picks[:] = self._picks
@@ -223,6 +253,10 @@ class _RowsTable:
             if new is not old:
                 self._table[index, Row.PAGES : Row.PAGES + len(new)] = new
         self.written = pages
+
+    def write_horizons(self, horizons: Sequence[int]) -> None:
+        """Fills the last column, which no page table reaches."""
+        self._table[:, -1] = horizons
 
 
 class Tables:

@@ -9,8 +9,10 @@ from sharkrun.bundle.signature import BAND, FEW_TOKENS, SPAN
 from sharkrun.runtime.devices.device import DeviceArray
 from sharkrun.runtime.program import batch
 from sharkrun.runtime.program.batch import Batch, BatchShape, TableSpec
+from sharkrun.runtime.program.image_tables import has_image_tokens
 from sharkrun.runtime.program.module import Module
 from sharkrun.runtime.program.steps import RecordedSteps, Recording, StepBuffers, StepKey, submit
+from sharkrun.runtime.program.tower import Tower
 from sharkrun.runtime.selection import Outcome, Selected, Selection
 from sharkrun.scheduling import LlmTask
 from sharkrun.system.serial_executor import SerialExecutor
@@ -36,6 +38,7 @@ class Model:
         # changes less often.
         self._pages_per_span = max(SPAN // page_size, 1)
         self._steps = RecordedSteps(module, self._spec)
+        self.tower = spec.vision and Tower(module, spec.vision, self._steps.workspace)
         self._free_buffers: list[StepBuffers] = []
         # Submitting to several GPUs blocks, so it gets a thread of its own.
         self._submitter = SerialExecutor("sharkrun-submit") if self._steps.spans_gpus else None
@@ -66,11 +69,14 @@ class Model:
             keys += [key._replace(shape=key.shape._replace(num_bands=num_bands)) for key in keys]
         for key in keys:
             self._steps.reserve(key)
+        tower_bytes = self.tower.reserve() if self.tower else 0
         devices = self.module.devices
-        return [
+        sizes = [
             0 if device in devices[:index] else self._steps.workspace.bytes_on(device)
             for index, device in enumerate(devices)
         ]
+        sizes[0] += tower_bytes
+        return sizes
 
     def pack(
         self,
@@ -81,13 +87,17 @@ class Model:
         """Returns the entry point for a task's rows, and their batch.
 
         A CPU uses `decode` if every row is one token, and a GPU if there are few tokens in all.
+        An image's tokens always take `prefill`.
         """
         rows = task.rows
         num_tokens = sum([len(row.tokens) for row in rows])
         is_decode = num_tokens == len(rows) if self.device.is_cpu else num_tokens <= FEW_TOKENS
-        is_decode = is_decode and not self._spec.pools
+        is_decode = is_decode and not (self._spec.pools or has_image_tokens(task))
+        features = self.tower.features if self.tower and not is_decode else None
         splits_rows = is_decode and num_tokens > len(rows)
-        packed = Batch(task, selections, self._spec, slots, self._pages_per_span, splits_rows)
+        packed = Batch(
+            task, selections, self._spec, slots, self._pages_per_span, splits_rows, features
+        )
         return "decode" if is_decode else "prefill", packed
 
     def launch(
@@ -99,10 +109,18 @@ class Model:
     ) -> Callable[[], Outcome]:
         """Queues a step behind those in flight, and returns the call that waits for it, once."""
         launch_time = time.monotonic()
+        if task.encoder_stages:
+            self.synchronize()
+            assert self.tower
+            self.tower.run(task.encoder_stages)
+        if not task.rows:
+            self._drop_images(task)
+            return partial(Outcome, [], None, launch_time, time.monotonic() - launch_time)
         entry_point, packed = self.pack(task, selections, slots)
         buffers = self._free_buffers.pop() if self._free_buffers else self._steps.new_buffers()
         recording = self._steps.recording(buffers, StepKey(entry_point, packed.shape, wants_logits))
         packed.write(recording.tables)
+        self._drop_images(task)
         if self._submitter:
             job = partial(submit, recording.submissions, waits_on_host=True)
             self._last_step = self._submitter.submit(job)
@@ -117,6 +135,10 @@ class Model:
     def close(self) -> None:
         if self._submitter:
             self._submitter.close()
+
+    def _drop_images(self, task: LlmTask) -> None:
+        if self.tower:
+            self.tower.drop(task.dropped_images)
 
     def _finish(
         self,

@@ -24,9 +24,13 @@ class WorkEstimate:
         self._per_token = sum(each.products for each in workload.values())
         self._per_pick = sum(each.pick_products for each in workload.values())
         self._per_pick += _PRODUCTS_PER_LOGIT * manifest.vocab_size
+        self._per_stage = []  # Of the vision tower, on the largest image.
+        if vision := manifest.vision:
+            num_patches = vision.max_tokens * vision.merge_size**2
+            self._per_stage = [stage.total(num_patches) for stage in vision.stages]
 
     def products(self, task: LlmTask) -> int:
-        total = 0
+        total = sum(self._per_stage[stage.number] for stage in task.encoder_stages)
         for row in task.rows:
             depth = row.start_position + len(row.tokens)
             total += len(row.tokens) * (self._per_token + depth * self._per_position)

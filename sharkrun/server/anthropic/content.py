@@ -50,14 +50,31 @@ def _add_turn(history: History, role: str, blocks: list[Json]) -> None:
                 arguments = json.dumps(get_typed(block, "input", Json()))
                 history.add_call(get_required(block, "id"), get_required(block, "name"), arguments)
             case "user", "tool_result":
-                text = _join(get_parts(block, "content"))
-                if get_typed(block, "is_error", False):
-                    text = f"Error: {text}"
-                history.add_result(get_required(block, "tool_use_id"), [{"text": text}])
+                history.add_result(get_required(block, "tool_use_id"), _result_parts(block))
             case _, kind if not kind.endswith(_LEFT_OUT):
-                parts.append({"text": _text_of(block)})
+                parts.append(_part_of(block))
     if parts or not blocks:
         history.add_text(role, parts)
+
+
+def _result_parts(block: Json) -> list[Json]:
+    parts = [_part_of(each) for each in get_parts(block, "content")]
+    if get_typed(block, "is_error", False):
+        text = parts.pop(0)["text"] if parts and "text" in parts[0] else ""
+        parts.insert(0, {"text": f"Error: {text}"})
+    return parts
+
+
+def _part_of(block: Json) -> Json:
+    """Translates a block into a part of a chat's message: a picture, or else text."""
+    if block.get("type") != "image":
+        return {"text": _text_of(block)}
+    source = get_typed(block, "source", Json())
+    if source.get("type") == "base64":  # The data says what format it has.
+        url = f"data:;base64,{get_required(source, 'data')}"
+    else:
+        url = get_typed(source, "url", "")
+    return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _join(blocks: list[Json]) -> str:

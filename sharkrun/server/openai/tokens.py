@@ -3,6 +3,7 @@
 from typing import Any
 
 from sharkrun.errors import PromptTooLong, get_typed, require
+from sharkrun.images.parts import pictures_in
 from sharkrun.requests import Sampling
 from sharkrun.server.backend import Backend
 from sharkrun.server.handler import Fields, Json
@@ -22,7 +23,10 @@ def tokenize(backend: Backend, fields: Fields) -> Json:
     limit = _limit(backend)
     if "messages" in fields:
         sampling = Sampling(**read_constraints(fields))  # The prompt may describe a schema.
-        text = read_chat(tokenizer, fields).render(limit, sampling)
+        chat = read_chat(tokenizer, fields)
+        if pictures_in(fields["messages"]):
+            return _counted(backend, list(chat.encode(limit, sampling)))
+        text = chat.render(limit, sampling)
         add_special = False
     else:  # vLLM's `prompt` gets special tokens by default, and llama-server's `content` does not.
         name = "content" if "content" in fields else "prompt"
@@ -30,8 +34,11 @@ def tokenize(backend: Backend, fields: Fields) -> Json:
         text = get_typed(fields, name, "")
         add_special = get_typed(fields, "add_special", name == "prompt")
     add_special = get_typed(fields, "add_special_tokens", add_special)
-    tokens = tokenizer.encode_text(text, add_special, limit)
-    _check_count(tokens, limit)
+    return _counted(backend, tokenizer.encode_text(text, add_special, limit))
+
+
+def _counted(backend: Backend, tokens: list[int]) -> Json:
+    _check_count(tokens, _limit(backend))
     return {"tokens": tokens, "count": len(tokens), "max_model_len": backend.preprocessor.capacity}
 
 

@@ -3,6 +3,7 @@
 import { fetchEvents } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { chosenModel } from "./models.js";
+import { hasPictures, putBackPictures, startPictures, takePictures } from "./pictures.js";
 import { load, save } from "./storage.js";
 import { Turn, newRecord } from "./turn.js";
 
@@ -27,9 +28,9 @@ export function startChat() {
   byId("form").addEventListener("submit", (event) => {
     event.preventDefault();
     const question = box.value;
-    if (answering || !question.trim()) return;
+    if (answering || !(question.trim() || hasPictures())) return;
     box.value = "";
-    ask(question);
+    ask({ question, pictures: takePictures() });
   });
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -48,6 +49,7 @@ export function startChat() {
   addEventListener("pagehide", store);
   document.addEventListener("visibilitychange", store);
   followNewText();
+  startPictures();
 }
 
 export function setContextSize(size) {
@@ -55,8 +57,8 @@ export function setContextSize(size) {
   showControls();
 }
 
-async function ask(question) {
-  const turn = new Turn(newRecord(question), retry);
+async function ask({ question, pictures }) {
+  const turn = new Turn(newRecord(question, pictures), retry);
   turns.push(turn);
   byId("turns").append(turn.element);
   turn.begin();
@@ -104,19 +106,23 @@ async function streamAnswer(turn, signal) {
 // Many templates require roles to alternate, so a question with no answer joins the next one.
 function messages() {
   const list = [];
-  for (const { question, answer } of turns.map((turn) => turn.record)) {
-    if (list.at(-1)?.role === "user") list.at(-1).content += `\n\n${question}`;
-    else list.push({ role: "user", content: question });
-    if (answer.trim()) list.push({ role: "assistant", content: answer });
+  for (const { question, pictures, answer } of turns.map((turn) => turn.record)) {
+    if (list.at(-1)?.role === "user") list.at(-1).text += `\n\n${question}`;
+    else list.push({ role: "user", text: question, pictures: [] });
+    list.at(-1).pictures.push(...pictures);
+    if (answer.trim()) list.push({ role: "assistant", text: answer, pictures: [] });
   }
-  return list;
+  return list.map(({ role, text, pictures }) => {
+    const parts = pictures.map((url) => ({ type: "image_url", image_url: { url } }));
+    return { role, content: parts.length ? [...parts, { type: "text", text }] : text };
+  });
 }
 
-// Returns the question of the turn that it removes.
+// Returns the record of the turn that it removes.
 function removeLastTurn() {
   const { element, record } = turns.pop();
   element.remove();
-  return record.question;
+  return record;
 }
 
 function retry() {
@@ -125,7 +131,9 @@ function retry() {
 
 // Puts a refused question back in the box. In the history, it would get every later one refused.
 function takeBack(error) {
-  box.value = [removeLastTurn(), box.value].filter(Boolean).join("\n\n");
+  const { question, pictures } = removeLastTurn();
+  box.value = [question, box.value].filter(Boolean).join("\n\n");
+  putBackPictures(pictures);
   let notice = error.message;
   if (error.code === "context_length_exceeded" || error.status === 413) {
     notice = turns.length

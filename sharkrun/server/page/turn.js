@@ -2,11 +2,12 @@
 
 import { copyButton, make } from "./dom.js";
 import { MarkdownView } from "./markdown.js";
+import { thumbnail } from "./pictures.js";
 
-export function newRecord(question) {
+export function newRecord(question, pictures) {
   // It starts as interrupted, since that is what a reload in mid-answer should find.
   const notice = "The answer was interrupted.";
-  return { question, reasoning: "", answer: "", notice, canRetry: true, numTokens: 0 };
+  return { question, pictures, reasoning: "", answer: "", notice, canRetry: true, numTokens: 0 };
 }
 
 export class Turn {
@@ -18,6 +19,7 @@ export class Turn {
   #timer;
 
   constructor(record, onRetry) {
+    record.pictures ??= []; // A chat that an earlier release stored has none.
     this.record = record;
     this.onRetry = onRetry;
     const reasoning = make("p", "reasoning");
@@ -26,6 +28,8 @@ export class Turn {
     this.#details.open = true;
     this.#details.hidden = true;
     const question = make("p", "user", record.question);
+    question.hidden = !record.question;
+    this.element.append(...record.pictures.map(thumbnail));
     this.element.append(question, this.#details, this.#answer.element, this.#footer);
     this.#show(record.reasoning, record.answer);
     this.#showEnding();

@@ -406,6 +406,7 @@ def cases(order):
     """
     # These build on this module.
     from tests.export.kernels.encoder_cases import encoder_cases
+    from tests.export.kernels.image_cases import image_cases
     from tests.export.kernels.mixer_cases import mixer_cases
     from tests.export.kernels.sampling_cases import chunked_selection
 
@@ -486,7 +487,7 @@ def cases(order):
             made[f"{name}_few"] = replace(case, tuned_as="decode")
         elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
             made[f"{name}_few"] = one_token_rows(case)
-    return made
+    return made | image_cases(order)
 
 
 def scaled_formats(order):

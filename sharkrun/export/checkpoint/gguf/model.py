@@ -109,6 +109,10 @@ class Gguf:
     def tokenizer(self) -> str | None:
         return self._text.definition
 
+    def image_processor(self) -> dict[str, Any]:
+        """A GGUF model's vision tower is in a file of its own, which is not read."""
+        return {}
+
     def chat_template(self) -> str | None:
         default = self._values.get("tokenizer.chat_template")
         tool_use = self._values.get("tokenizer.chat_template.tool_use")

@@ -26,7 +26,7 @@ from sharkrun.export.kernels.dsl.dispatch import Kernel
 from sharkrun.export.kernels.dsl.memory import Buffer, View
 from sharkrun.export.kernels.dsl.values import F32, INDEX, Size, Value
 from sharkrun.export.kernels.dsl.workgroup import Workgroup
-from sharkrun.export.ops import CacheOp
+from sharkrun.export.ops import Attend, CacheOp
 from sharkrun.export.ops.attention import MAX_CODE, SMALLEST_RANGE
 
 _KEYS, _VALUES = 0, 1
@@ -167,6 +167,14 @@ def cache_position(op: CacheOp, rows: Buffer, row: Value, token: Value) -> Value
 def num_slots(op: CacheOp, rows: Buffer) -> Value:
     """Returns how many positions a page table of this call covers."""
     return (rows.size(1) - Row.PAGES) * op.paging.page_size
+
+
+def last_visible(op: Attend, rows: Buffer, row: Value, position: Value) -> Value:
+    """Returns the last position that a query attends to: its own, or the last of its image."""
+    if not op.sees_ahead:
+        return position
+    horizon = rows.by_rows()[row, rows.size(1) - 1].clamp(0, num_slots(op, rows) - 1)
+    return position.max(horizon.to(position.type))
 
 
 def first_visible(position: Value, window: int) -> Value:

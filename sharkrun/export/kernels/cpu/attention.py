@@ -32,6 +32,7 @@ from sharkrun.export.kernels.common.paged import (
     cache_position,
     find_tile,
     first_visible,
+    last_visible,
     locate,
     num_tiles,
 )
@@ -79,9 +80,12 @@ def attend(
     new_states = kernel.local_array(F32, **state)
     running_states = kernel.local_array(F32, token=_TILE_TOKENS, **state)
 
+    def position_of(token: Value) -> Value:
+        return cache_position(op, rows, row, first_token + token)
+
     def sequence_of(token: Value) -> PagedSequence:
-        position = cache_position(op, rows, row, first_token + token)
-        return PagedSequence(op, cache, rows, layer, row, position)
+        last = last_visible(op, rows, row, position_of(token))
+        return PagedSequence(op, cache, rows, layer, row, last)
 
     with kernel.when(num_tokens > 0):
         with kernel.loop(0, num_tokens) as token, kernel.loop(0, num_heads) as head:
@@ -95,10 +99,11 @@ def attend(
             with kernel.loop(0, num_tokens) as token:
                 ahead.step()
                 sequence = sequence_of(token)
-                has_begun = first_visible(sequence.position, op.window) < span_start + SPAN
+                first = first_visible(position_of(token), op.window)
+                has_begun = first < span_start + SPAN
                 with kernel.when(has_begun & (span_start <= sequence.position)):
                     heads = _HeadGroup(workgroup, op, q, sequence, first_token + token, first_head)
-                    heads.attend_to_span(span_start, new_states)
+                    heads.attend_to_span(span_start, first, new_states)
                     with kernel.loop(0, num_heads) as head:
                         _merge(workgroup, op, running_states.at(token, head), new_states.at(head))
 
@@ -152,7 +157,8 @@ def spans(
     first_head = head_group * num_heads
     heads = _HeadGroup(workgroup, op, q, sequence, token, first_head)
     with kernel.loop(*spans_of_split(op, sequence, split, count)) as span:
-        heads.attend_to_span(span * SPAN, span_states(op, out, token, span).starting_at(first_head))
+        states = span_states(op, out, token, span).starting_at(first_head)
+        heads.attend_to_span(span * SPAN, first_visible(sequence.position, op.window), states)
 
 
 def num_splits(workgroup: CpuWorkgroup, op: Attend, rows: Buffer) -> Value:
@@ -210,10 +216,13 @@ class _HeadGroup:
         fitting = (n for n in (1, 2, 4) if n * self.num_heads <= workgroup.num_accumulators)
         self.tile_width = max(fitting) * LANES
 
-    def attend_to_span(self, span_start: Value, states: View) -> None:
-        """Computes each head's softmax state for one span, into `states`, a [head, state] view."""
+    def attend_to_span(self, span_start: Value, first: Value, states: View) -> None:
+        """Computes each head's softmax state for one span, into `states`, a [head, state] view.
+
+        The token sees its sequence from position `first` to the end.
+        """
         # The token sees the span's positions from `start` up to but not including `stop`.
-        start = first_visible(self.sequence.position, self.op.window).max(span_start)
+        start = first.max(span_start)
         stop = (self.sequence.position + 1).min(span_start + SPAN)
         self._score(span_start, stop)
         self._softmax(start - span_start, stop - span_start, states)

@@ -26,8 +26,8 @@ Memory, in the thread's scratch. A *chunk* is 32 of the summed axis, and a word 
 """
 
 import math
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
 
 from sharkrun.bundle.signature import SPAN
 from sharkrun.export.compiler.targets import InstructionSet
@@ -36,6 +36,7 @@ from sharkrun.export.kernels.common.paged import (
     cache_position,
     find_tile,
     first_visible,
+    last_visible,
     locate,
     num_tiles,
 )
@@ -102,12 +103,14 @@ def attend(
         last_position = cache_position(
             op, rows, row, (first_query + num_queries - 1) // op.group_size
         )
-        sequence = PagedSequence(op, cache, rows, layer, row, last_position)
-        queries = first_query.to(INDEX), num_queries.to(INDEX)
+        end = last_visible(op, rows, row, last_position)
+        sequence = PagedSequence(op, cache, rows, layer, row, end)
+        queries = first_query.to(INDEX), num_queries.to(INDEX), last_position
         tile = _QueryTile(workgroup, op, unit, sequence, kv_head, _TILE_QUERIES, *queries)
+        tile.last_seen = partial(last_visible, op, rows, row)
         tile.load_queries(q)
         running = _RunningStates(tile)
-        with kernel.loop(tile.earliest // SPAN * SPAN, last_position + 1, SPAN) as span_start:
+        with kernel.loop(tile.earliest // SPAN * SPAN, end + 1, SPAN) as span_start:
             tile.convert_span(span_start)
             with (
                 kernel.loop(0, tile.num_queries, ROWS) as first,
@@ -137,7 +140,7 @@ def spans(
     num_rows = min(op.group_size, ROWS)
     with kernel.when(start < stop), products(workgroup, num_rows) as unit:
         size = ceil_div(op.group_size, ROWS) * ROWS
-        queries = token * op.group_size, kernel.constant(op.group_size, INDEX)
+        queries = token * op.group_size, kernel.constant(op.group_size, INDEX), sequence.position
         tile = _QueryTile(workgroup, op, unit, sequence, kv_head, size, *queries)
         tile.load_queries(q)
         with kernel.loop(start, stop) as span:
@@ -169,12 +172,16 @@ class _QueryTile:
         size: int,
         first_query: Value,
         num_queries: Value,
+        last_position: Value,
     ) -> None:
         self.workgroup = workgroup
         self.kernel = kernel = workgroup.kernel
         self.op = op
         self.unit = unit
-        self.sequence = sequence  # It ends at the tile's last token.
+        self.sequence = sequence  # It ends at the last position that the tile sees.
+        self.last_position = last_position  # Of the tile's last token.
+        # From a query's position to the last that it sees.
+        self.last_seen: Callable[[Value], Value] = lambda position: position
         self.kv_head = kv_head
         self.size = size
         self.first_query = first_query
@@ -210,7 +217,7 @@ class _QueryTile:
     def strip_sees(self, first: Value, span_start: Value) -> Value:
         """Whether any of a strip's queries sees any of a span."""
         earliest = first_visible(self._position(first), self.op.window)
-        latest = self._position(first + self.strip_size(first) - 1)
+        latest = self.last_seen(self._position(first + self.strip_size(first) - 1))
         return (span_start <= latest) & (span_start + SPAN > earliest)
 
     def load_queries(self, q: Buffer) -> None:
@@ -282,7 +289,7 @@ class _QueryTile:
         """Returns the position of a query's token in its sequence."""
         last_token = (self.first_query + self.num_queries - 1) // self.op.group_size
         token = (self.first_query + query) // self.op.group_size
-        return (self.sequence.position - (last_token - token)).max(0)
+        return (self.last_position - (last_token - token)).max(0)
 
     def _paired(self, even: Value, odd: Value) -> Value:
         """Rounds two vectors to bf16, and makes a word of each lane's two."""
@@ -343,8 +350,9 @@ class _QueryTile:
         latest_start = first_visible(self._position(first + count - 1), self.op.window)
         is_cut = (self._position(first) < span_start + (SPAN - 1)) | (latest_start > span_start)
         with kernel.when(is_cut), kernel.loop(0, count) as query:
-            last = self._position(first + query)
-            earliest = first_visible(last, self.op.window)
+            own = self._position(first + query)
+            earliest = first_visible(own, self.op.window)
+            last = self.last_seen(own)
             with kernel.loop(0, SPAN, LANES) as offset:
                 position = self.workgroup.lane + (span_start + offset)
                 scores = self.scores.load(query, offset, lanes=LANES)

@@ -37,6 +37,8 @@ Memory:
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from sharkrun.bundle.signature import SPAN
@@ -45,6 +47,7 @@ from sharkrun.export.kernels.common.paged import (
     cache_position,
     find_tile,
     first_visible,
+    last_visible,
     locate,
     num_tiles,
 )
@@ -97,8 +100,11 @@ def attend(
     with kernel.when(num_queries > 0):
         last_token = (first_query + num_queries - 1) // op.group_size
         last_position = cache_position(op, rows, row, last_token)
-        sequence = PagedSequence(op, cache, rows, layer, row, last_position)
-        tile = _QueryTile(workgroup, op, sequence, kv_head, tile_size, first_query, num_queries)
+        end = last_visible(op, rows, row, last_position)
+        sequence = PagedSequence(op, cache, rows, layer, row, end)
+        queries = first_query, num_queries, last_position
+        tile = _QueryTile(workgroup, op, sequence, kv_head, tile_size, *queries)
+        tile.last_seen = partial(last_visible, op, rows, row)
         tile.load_queries(q)
 
         # A query's `max` and `sum` are in one thread, but its `acc` is in many. So that thread
@@ -107,7 +113,7 @@ def attend(
         running_factors = exchange.at(0)
         new_factors = exchange.at(1)
         running = SoftmaxState(workgroup, [kernel.variable(0.0) for _ in tile.acc_elements()])
-        with kernel.loop(tile.earliest // SPAN * SPAN, last_position + 1, SPAN) as span_start:
+        with kernel.loop(tile.earliest // SPAN * SPAN, end + 1, SPAN) as span_start:
             new_acc = tile.attend_to_span(span_start)
             # This is no loop: a tile has at most 128 queries, and thread i takes query i.
             for query in workgroup.distribute(tile_size):
@@ -161,7 +167,8 @@ def spans(
         heads_before = (tile_index % tiles_per_kv_head * tile_size).to(I32)
         num_queries = (op.group_size - heads_before).min(tile_size)
         first_query = token * op.group_size + heads_before
-        tile = _QueryTile(workgroup, op, sequence, kv_head, tile_size, first_query, num_queries)
+        queries = first_query, num_queries, sequence.position
+        tile = _QueryTile(workgroup, op, sequence, kv_head, tile_size, *queries)
         tile.load_queries(q)
         span_acc = tile.attend_to_span(span * SPAN)
 
@@ -216,6 +223,7 @@ class _QueryTile:
         size: int,
         first_query: Value,
         num_queries: Value,
+        last_position: Value,
     ) -> None:
         kernel = workgroup.kernel
         unit = MatrixUnit(workgroup, operand_type(op.paging))
@@ -225,7 +233,10 @@ class _QueryTile:
         self.unit = unit
         self.op = op
         self.head_dim = op.paging.head_dim
-        self.sequence = sequence  # It ends at the tile's last token.
+        self.sequence = sequence  # It ends at the last position that the tile sees.
+        self.last_position = last_position  # Of the tile's last token.
+        # From a query's position to the last that it sees.
+        self.last_seen: Callable[[Value], Value] = lambda position: position
         self.kv_head = kv_head
         self.size = size
         self.first_query = first_query
@@ -269,7 +280,7 @@ class _QueryTile:
         """Returns the position of a query's token in its sequence."""
         last_token = (self.first_query + (self.num_queries - 1)) // self.op.group_size
         token = (self.first_query + query.min(self.num_queries - 1)) // self.op.group_size
-        return (self.sequence.position - (last_token - token)).max(0)
+        return (self.last_position - (last_token - token)).max(0)
 
     def acc_elements(self) -> list[_AccElement]:
         """Lists the elements of `acc` that this thread holds, in the order of its registers."""
@@ -356,7 +367,7 @@ class _QueryTile:
         position = self.position(query)
         # The first and last positions that the query sees, counted from the start of the chunk.
         first = first_visible(position, self.op.window) - span_start - chunk_start
-        last = position - span_start - chunk_start
+        last = self.last_seen(position) - span_start - chunk_start
         scores = [self.scores[chunk_start + at, query] for at in range(_CHUNK)]
         if self.query_scales:
             scale = self.query_scales[query]
