@@ -20,7 +20,7 @@ from sharkrun.server.errors import ApiError
 from sharkrun.server.guard import Guard
 from sharkrun.server.handler import Route
 from sharkrun.server.http_metrics import HttpMetrics
-from sharkrun.server.models.catalog import Catalog, OneModel, check_names
+from sharkrun.server.models.catalog import Catalog, OneModel
 from sharkrun.server.options import ServerOptions
 from sharkrun.server.page_routes import add_page_routes
 from sharkrun.server.request_log import RequestRecord
@@ -42,7 +42,6 @@ def build_for_catalog(
     catalog: Catalog, options: ServerOptions, max_requests: float = math.inf
 ) -> ASGIApp:
     """`max_requests` limits the open POSTs, so that they leave some connections for the rest."""
-    check_names(catalog.listings())
     names = [each.name for each in catalog.listings()]
     app = FastAPI(openapi_url=None, redirect_slashes=False)
     admission = AdmissionControl(names, options.max_queue, max_requests)

@@ -24,6 +24,7 @@ from tests.support import (
     copy_bundle,
     edit_manifest,
     scratch,
+    sharkrun,
     tiny_bundle,
     wait_for,
     with_template,
@@ -215,6 +216,12 @@ def test_a_stop_does_not_wait_for_a_load_past_the_drain():
             server.process.send_signal(signal.SIGTERM)
             assert waiting.getresponse().status == 503
             assert server.process.wait(30) == 0
+
+
+def test_two_bundles_of_one_source_need_names(other):
+    done = sharkrun("serve", "--port=0", "--vmfb", tiny_bundle(), "--vmfb", other, timeout=60)
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "two models are named" in line
 
 
 @pytest.fixture(scope="module")

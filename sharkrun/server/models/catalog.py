@@ -90,6 +90,7 @@ class OneModel:
         backend.preprocessor.tokenizer.spell(0)
         self._backend = backend
         self._name = name
+        check_names(self.listings())
 
     @property
     def stopped(self) -> SharkrunError | None:

@@ -23,7 +23,7 @@ from sharkrun.errors import SharkrunError
 from sharkrun.server.backend import Backend, Local
 from sharkrun.server.errors import ApiError
 from sharkrun.server.models.budget import SizedModel
-from sharkrun.server.models.catalog import Listing
+from sharkrun.server.models.catalog import Listing, check_names
 from sharkrun.server.models.member import Member
 from sharkrun.server.models.residency import Bytes, State, decide
 
@@ -36,7 +36,9 @@ class ModelPool(Collector):
     def __init__(self, models: Sequence[SizedModel], budget: Bytes, idle_timeout: float) -> None:
         """With an `idle_timeout` of 0, a model stays until its memory is needed."""
         self.stopped: SharkrunError | None = None
-        self._members = {each.spec.name: Member(each) for each in models}
+        members = list(map(Member, models))
+        check_names([member.listing() for member in members])
+        self._members = {member.name: member for member in members}
         self._budget = budget
         self._idle_seconds = idle_timeout or math.inf
         self._idle_timer: asyncio.TimerHandle | None = None
