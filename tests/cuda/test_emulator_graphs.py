@@ -91,7 +91,7 @@ MISTAKES = {
     ),
     "leaked 1 executable graph": "make('cuGraphInstantiateWithFlags', graph, 0)",
     # Another kernel runs between the two.
-    "reads what the launch before wrote": (
+    "reads what an overlapped launch wrote": (
         f"last = add_kernel(graph, {EARLY}, host, add_kernel(graph, empty, host, first));"
         "add_programmatic_edge(graph, first, last)"
     ),

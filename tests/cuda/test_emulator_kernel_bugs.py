@@ -203,13 +203,13 @@ HOPPER_BUGS = {
         f"ld.global.b8 %h0, [%own+?]; {GRID_WAIT} st.global.b8 [%own], 1;",
         "0",
         "1",
-        "reads what the launch before wrote, before griddepcontrol.wait",
+        "reads what an overlapped launch wrote, before griddepcontrol.wait",
     ),
     "a copy before the wait": (
         f"? {COPY} {GRID_WAIT} st.global.b8 [%own], 1;",
         "",
         GRID_WAIT,
-        "reads what the launch before wrote, before griddepcontrol.wait",
+        "reads what an overlapped launch wrote, before griddepcontrol.wait",
     ),
     "a cached load after the wait": (
         f"{GRID_WAIT} ld.global?.b32 %r0, [%own]; st.global.b32 [%own], %t;",
@@ -223,12 +223,6 @@ HOPPER_BUGS = {
         "8",
         "4",
         "out of bounds",
-    ),
-    "dependents start before the wait": (
-        f"? griddepcontrol.launch_dependents; {GRID_WAIT}",
-        "",
-        GRID_WAIT,
-        "three launches could overlap",
     ),
 }
 
@@ -265,6 +259,23 @@ def test_a_planted_bug_is_caught_on_sm_90a(name):
 
     assert output(twice(mended)) == ["CUDA_SUCCESS"]
     assert message in violation(run(twice(bug)))
+
+
+def test_launches_that_trigger_before_their_wait_overlap_further_back():
+    trigger = "griddepcontrol.launch_dependents;"
+
+    def chain(*middle):
+        bodies = ["st.global.b32 [%own], %t;", *middle, f"ld.global.b32 %r0, [%own]; {GRID_WAIT}"]
+        return f"""
+            memory = device_memory(256)
+            for ptx in {[kernel(body, target="sm_90a") for body in bodies]!r}:
+                launch(load(ptx), stream, memory)
+            print(status("cuStreamSynchronize", stream))
+        """
+
+    early = trigger + GRID_WAIT
+    assert output(chain(early, GRID_WAIT + trigger, early)) == ["CUDA_SUCCESS"]
+    assert "reads what an overlapped launch wrote" in violation(run(chain(early, early)))
 
 
 def test_a_word_that_starts_in_bounds_may_not_end_out_of_them():

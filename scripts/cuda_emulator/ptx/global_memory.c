@@ -2,6 +2,9 @@
 #include "access.h"
 
 void begin_writes(Machine *machine) {
+  // A launch that triggers the next before its own wait passes on whatever it overlaps.
+  if (machine->has_triggered_early) add_all_bytes(&machine->writes, &machine->earlier_writes);
+  machine->has_triggered_early = false;
   ByteSet *past = machine->past_writes;
   clear_bytes(&past[NUM_REMEMBERED_LAUNCHES - 1]);
   memmove(past + 1, past, (NUM_REMEMBERED_LAUNCHES - 1) * sizeof *past);
@@ -59,7 +62,7 @@ void check_prefetch(Warp *warp, int lane, u64 address, u32 size) {
 // change in the kernel's lifetime, and ptxas is free to move it above the wait.
 static void check_overlapped_load(Warp *warp, int lane, Space space, u64 address, u32 size) {
   if (!has_any_byte(&warp->machine->earlier_writes, address, size)) return;
-  fault(warp, lane, UNDEFINED_BEHAVIOUR, "%s at %#lx reads what the launch before wrote, %s",
+  fault(warp, lane, UNDEFINED_BEHAVIOUR, "%s at %#lx reads what an overlapped launch wrote, %s",
         space == GLOBAL_NON_COHERENT ? "ld.global.nc" : "a load", address,
         warp->before_grid_wait >> lane & 1 ? "before griddepcontrol.wait"
                                            : "and may be moved above griddepcontrol.wait");

@@ -155,6 +155,7 @@ enum { MAX_SHARED_BYTES = 227 << 10, MAX_BLOCK_THREADS = MAX_WARPS * WARP_SIZE }
 struct Machine {
   Launch *launch;
   Outcome *outcome;
+  bool has_triggered_early;  // Some thread ran launch_dependents before griddepcontrol.wait.
   u32 block_index[3];
   u32 shared_bytes;
   int granule_shift;  // The logarithm of the kernel's shared_granule.

@@ -109,13 +109,8 @@ static void wait_for_grid(Warp *warp, const Instruction *instruction) {
   warp->machine->has_waited_for_grid = true;
 }
 
-// Only the launch just before is checked for overlap. That is enough if every kernel waits first.
 static void launch_dependents(Warp *warp, const Instruction *instruction) {
-  FOR_LANES_IN(lane, warp->active & warp->before_grid_wait) {
-    fault(warp, lane, UNDEFINED_BEHAVIOUR,
-          "griddepcontrol.launch_dependents comes before griddepcontrol.wait, so three launches "
-          "could overlap");
-  }
+  if (warp->active & warp->before_grid_wait) warp->machine->has_triggered_early = true;
 }
 
 AT_LOAD(add_async_opcodes) {
