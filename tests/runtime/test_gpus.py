@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from sharkrun import SharkrunError
 from sharkrun.bundle_cache import models, store
 from sharkrun.cli.models import cached_bundle
 from sharkrun.export.compiler.target_names import explain_auto, parse_target
@@ -24,6 +25,10 @@ RX_6800_ON_HIP = "RX 6800", "- gpu-arch-name: gfx1030"
 RX_6800_ON_VULKAN = "RX 6800", "type: discrete-gpu"
 IRIS = "Iris", "type: integrated-gpu"
 LLVMPIPE = "llvmpipe", "type: cpu"
+OPTIONAL_FEATURES = """
+features: storageBuffer8BitAccess=yes storageBuffer16BitAccess=yes shaderInt8=yes shaderFloat16=no
+subgroup: size=32 operations=0x000000ff minSubgroupSize=8 maxSubgroupSize=32"""
+ARC = "Arc", "type: discrete-gpu" + OPTIONAL_FEATURES
 NO_DEVICE = RuntimeError("a.c:1: FAILED_PRECONDITION; CUDA error 'CUDA_ERROR_NO_DEVICE' (100); ")
 NO_VULKAN_DRIVER = RuntimeError("a.c:1: UNAVAILABLE; VK_ERROR_INCOMPATIBLE_DRIVER; ")
 # PCI vendors and classes.
@@ -86,6 +91,44 @@ def machine(tmp_path, monkeypatch):
 def test_a_machine_with_no_gpu_gets_one_line(machine, described):
     machine(**described)
     assert explain_auto() == [f"Chose {CPU}, as no GPU was found"]
+
+
+@pytest.mark.parametrize(
+    ("cards", "variant"),
+    [
+        ([IRIS, ARC], "subgroup"),
+        ([("Iris", IRIS[1] + OPTIONAL_FEATURES), RX_6800_ON_VULKAN], "generic"),
+        ([("llvmpipe", LLVMPIPE[1] + OPTIONAL_FEATURES)], "generic"),
+        ([], "generic"),
+    ],
+)
+def test_vulkan_takes_the_variant_of_the_card_that_would_run_it(machine, cards, variant):
+    machine(vulkan=cards)
+    assert parse_target("vulkan").variant == variant
+    assert parse_target("vulkan:generic").variant == "generic"
+
+
+def test_a_vulkan_card_with_optional_features_runs_both_variants(machine):
+    machine(vulkan=[RX_6800_ON_VULKAN, ARC])
+    assert gpus.choose("vulkan:subgroup", None).name == "Arc"
+    assert gpus.choose("vulkan:generic", "1").name == "Arc"
+    machine(vulkan=[ARC])
+    assert str(parse_target("auto")) == "vulkan:subgroup"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lacks"),
+    [
+        ("16BitAccess=yes", "16BitAccess=no", "storageBuffer16BitAccess"),
+        ("0x000000ff", "0x0000000f", "subgroup shuffles"),
+        ("minSubgroupSize=8", "minSubgroupSize=4", "subgroups of 8 or more"),
+    ],
+)
+def test_a_vulkan_card_that_lacks_a_feature_is_refused_by_name(machine, old, new, lacks):
+    machine(vulkan=[("Card", ARC[1].replace(old, new))])
+    assert str(parse_target("auto")) == "vulkan:generic"
+    with pytest.raises(SharkrunError, match=f"lacks {lacks}: export with --target vulkan:generic"):
+        gpus.choose("vulkan:subgroup", None)
 
 
 def test_software_vulkan_gets_a_remark_in_that_line(machine):

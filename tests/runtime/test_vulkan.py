@@ -28,14 +28,17 @@ from tests.support import (
 )
 
 
-@pytest.fixture(scope="module")
-def vmfb():
+@pytest.fixture(
+    scope="module", params=["generic", pytest.param("subgroup", marks=pytest.mark.slow)]
+)
+def vmfb(request):
     """Rebuilt from the CPU's bundle, with buffers so small that most matrices are in shards."""
     vulkan_device()
     path = scratch() / "model.vmfb"
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Target, "max_buffer_bytes", property(lambda own: 0 if own.isa else 14_000))
-        export(ExportOptions(str(exported(target="cpu", weights="q8")), target="vulkan"), path)
+        source = str(exported(target="cpu", weights="q8"))
+        export(ExportOptions(source, target=f"vulkan:{request.param}"), path)
     assert "head.weight2" in dict(Bundle(path).weights().items())
     return path
 
@@ -93,6 +96,12 @@ def test_device_memory_does_not_grow_from_step_to_step(vmfb):
             engine.generate(random_prompts([length]), Sampling(max_tokens=30, ignore_eos=True))
             held.append(allocator.statistics["device_bytes_peak"])
     assert 0 < held[1] == held[-1]
+
+
+def test_the_cards_optional_features_are_read(gpu):
+    if gpu.is_software:
+        assert gpu.architecture == "subgroup"
+    assert gpu.runs("generic")
 
 
 def test_the_cards_memory_is_known(gpu):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from sharkrun.errors import SharkrunError, require_known
 from sharkrun.export.compiler.targets import EMULATIONS, INSTRUCTION_SETS, Target
-from sharkrun.runtime.devices import gpus
+from sharkrun.runtime.devices import gpus, vulkan
 from sharkrun.runtime.devices.cuda import OLDEST, capability, ptx_level
 from sharkrun.system import cpu
 
@@ -44,11 +44,11 @@ _VULKAN_ONLY = ["arc", "rdna2", "rx6800", "rx6900xt", "rx7600", "gfx1030", "gfx1
 _GPUS = {
     "cuda": _by_alias(_CUDA),
     "hip": _by_alias(_HIP),
-    # One module serves every Vulkan card.
+    # The generic module serves every Vulkan card.
     "vulkan": dict.fromkeys(
         ["generic", *_by_alias(_CUDA), *_by_alias(_HIP), *_VULKAN_ONLY], "generic"
     )
-    | {name: name for name in EMULATIONS},
+    | {name: name for name in (vulkan.SUBGROUP, *EMULATIONS)},
     "metal": dict.fromkeys(["generic", "apple", "m1", "m2", "m3", "m4", "m5"], "generic"),
 }
 
@@ -91,8 +91,12 @@ def parse_target(text: str, find: Callable[[], Iterable[gpus.Card]] = gpus.detec
     if not variant and family in ("cuda", "hip"):
         found = (card.architecture for card in find() if card.family == family)
         variant = next((each for each in found if each in _GPUS[family]), "")
+    if not variant and family == "vulkan":
+        # A software renderer says nothing about the card that the bundle is meant for.
+        cards = [card for card in find() if card.family == family and not card.is_software]
+        variant = min(cards, key=lambda card: card.shares_host_memory).architecture if cards else ""
     if variant and _normalised(variant) not in names:
-        listed = _GPUS[family] if family != "vulkan" else ["generic"]
+        listed = _GPUS[family] if family != "vulkan" else [vulkan.GENERIC, vulkan.SUBGROUP]
         other = "; for another card, use vulkan" if family != "vulkan" else ""
         raise SharkrunError(
             f"unknown {family} target {variant!r}: use one of {', '.join(listed)}{other}"

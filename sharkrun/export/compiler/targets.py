@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from sharkrun.runtime.devices import cuda
+from sharkrun.runtime.devices import cuda, vulkan
 from sharkrun.system import cpu
 
 
@@ -103,15 +103,17 @@ INSTRUCTION_SETS = {
 
 # These run a vendor's kernels with its matrix instruction emulated, to test them without its card.
 EMULATIONS = {f"emulated-{name}": name for name in ("mma", "mfma", "wmma3", "wmma4")}
-# IREE's baseline, which assumes no optional feature, with the workgroups that desktop cards allow.
+# The workgroups are those that desktop cards allow. No kernel relies on this subgroup size.
 _VULKAN_DEVICE = (
     '#hal.device.target<"vulkan", %s[#hal.executable.target<"vulkan-spirv", "vulkan-spirv-fb", '
     '{iree_codegen.target_info = #iree_gpu.target<arch = "generic", '
-    'features = "spirv:v1.3,cap:Shader", wgp = <compute = fp32|int32, storage = b32, '
-    "subgroup = none, subgroup_size_choices = [64], max_workgroup_sizes = [256, 256, 64], "
+    'features = "spirv:v1.3,cap:Shader", wgp = <%s, '
+    "subgroup_size_choices = [64], max_workgroup_sizes = [256, 256, 64], "
     "max_thread_count_per_workgroup = 256, max_workgroup_memory_bytes = %d, "
     "max_workgroup_counts = [65535, 65535, 65535]>>}>]>"
 )
+_VULKAN_BASELINE = "compute = fp32|int32, storage = b32, subgroup = none"  # No optional feature.
+_VULKAN_SUBGROUP = "compute = fp32|int32|int16|int8, storage = b32|b16|b8, subgroup = shuffle"
 _AMD_MATRIX = {"gfx9": "mfma", "gfx11": "wmma3", "gfx12": "wmma4"}
 
 
@@ -136,6 +138,13 @@ class Target:
     @property
     def is_spirv(self) -> bool:
         return self.family in ("vulkan", "metal")
+
+    @property
+    def shuffle_width(self) -> int:
+        """How many neighbouring threads can swap registers on every card of this target, or 0."""
+        if self.family == "vulkan" and self.variant == vulkan.SUBGROUP:
+            return vulkan.MIN_SUBGROUP_SIZE
+        return 32 if self.family in ("cuda", "hip") else 0
 
     @property
     def max_buffer_bytes(self) -> int:
@@ -186,6 +195,7 @@ class Target:
             attributes = "" if ordinal is None else f"{{ordinal = {ordinal} : index}}, "
             # An emulation keeps a copy of the registers in workgroup memory, which llvmpipe allows.
             workgroup_bytes = 1 << 17 if self.matrix_instruction else 1 << 15
-            return _VULKAN_DEVICE % (attributes, workgroup_bytes)
+            features = _VULKAN_SUBGROUP if self.shuffle_width else _VULKAN_BASELINE
+            return _VULKAN_DEVICE % (attributes, features, workgroup_bytes)
         name = "local" if self.isa else self.family
         return name if ordinal is None else f"{name}[{ordinal}]"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sharkrun.errors import SharkrunError
+from sharkrun.runtime.devices import vulkan
 from sharkrun.runtime.devices.cuda import capability, ptx_level
 from sharkrun.runtime.devices.drivers import NotInstalledError, open_driver
 from sharkrun.system.iree_errors import IREE_ERRORS, reason
@@ -54,6 +55,8 @@ class Gpu:
     def architecture(self) -> str:
         if self.family == "cuda":
             return "sm_" + self._field("gpu-compute-capability").replace(".", "")
+        if self.family == "vulkan":
+            return vulkan.GENERIC if vulkan.missing_features(self.description) else vulkan.SUBGROUP
         return self._field("gpu-arch-name").partition(":")[0] if self.family == "hip" else "generic"
 
     @property
@@ -70,6 +73,8 @@ class Gpu:
         """Says whether it can run code that was compiled for that architecture."""
         if self.family == "cuda":  # PTX runs on any later GPU.
             return capability(self.architecture) >= ptx_level(architecture)
+        if self.family == "vulkan":
+            return architecture != vulkan.SUBGROUP or self.architecture == architecture
         return self.family != "hip" or self.architecture == architecture
 
     def _field(self, name: str) -> str:
@@ -172,6 +177,9 @@ def choose(target: str, asked: str | None, taken: Collection[int] = ()) -> Gpu:
             f"there is no device {asked!r}: use one of {', '.join(map(str, every))}"
         )
     fitting = [gpu for gpu in named if gpu.runs(architecture)]
+    if not fitting and family == "vulkan":
+        missing = ", ".join(vulkan.missing_features(named[0].description))
+        raise SharkrunError(f"{named[0]} lacks {missing}: export with --target vulkan:generic")
     if not fitting:
         raise SharkrunError(f"{named[0]} is a {named[0].architecture}: use a card that fits")
     fitting = [gpu for gpu in fitting if wanted or gpu.index not in taken]

@@ -23,7 +23,7 @@ from tests.export.kernels.harness import close_all, kernels
 NATIVE = next(f"cpu:{name}" for name in runnable_instruction_sets() if name not in ON_CPU)
 VULKAN = "vulkan:generic"
 CPUS = [f"cpu:{name}" for name in INSTRUCTION_SETS]
-TARGETS = [*CPUS, VULKAN]
+TARGETS = [*CPUS, VULKAN, "vulkan:subgroup"]
 TARGETS += [f"vulkan:{name}" for name in EMULATIONS]
 CASES = cases("cpu")
 

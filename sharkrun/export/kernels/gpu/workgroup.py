@@ -1,9 +1,9 @@
 """A workgroup on a GPU: a CUDA block, whose lanes are its threads.
 
-A reduction has two stages. On CUDA and HIP, each 32 threads first combine their values with warp
-shuffles. Elsewhere, every thread stores its value in shared memory, and 16 threads each combine
-every 16th of them. Then every thread combines the first stage's results, from shared memory.
-Neither the code nor the order depends on the subgroup size.
+A reduction has two stages. First, neighbouring threads combine their values with shuffles: 32 of
+them on CUDA and HIP, and 8 on `vulkan:subgroup`. With no shuffles, every thread stores its value in
+shared memory, and 16 threads each combine every 16th. Then every thread combines the first stage's
+results, from shared memory. Neither the code nor the order depends on the card's subgroup size.
 """
 
 import functools
@@ -27,7 +27,6 @@ from sharkrun.export.kernels.dsl.values import (
 from sharkrun.export.kernels.dsl.workgroup import Combine, Strip, Workgroup
 
 _NUM_PARTIALS = 16  # The results of a reduction's first stage.
-_WARP = 32  # An AMD wave of 64 shuffles as two of them.
 _LLVM_POINTER = Type("!llvm.ptr<3>")
 # For each of `atomic`'s operations, the names that `llvm.atomicrmw` and `memref.atomic_rmw` use.
 _ATOMICS = {
@@ -121,23 +120,40 @@ class GpuWorkgroup(Workgroup):
         self.barrier()
 
     def reduce(self, value: Value, combine: Combine) -> Value:
-        if self.target.is_spirv:
+        size = self.target.shuffle_width
+        if not size:
             partials = self.exchange(_NUM_PARTIALS, value.type)
             self._reduce_columns(value, combine, partials, 0)
             return fold([partials[at] for at in range(_NUM_PARTIALS)], combine)
-        for bit in range(_WARP.bit_length() - 1):
-            value = combine(value, self.shuffle_xor(value, 1 << bit))
-        num_warps = self.width // _WARP
-        partials = self.exchange(num_warps, value.type)
+        value = self._butterfly(value, combine)
+        count = self.width // size
+        partials = self.exchange(count, value.type)
         self.barrier()
-        with self.kernel.when(self.lane % _WARP == 0):
-            partials[self.lane // _WARP] = value
+        with self.kernel.when(self.lane % size == 0):
+            partials[self.lane // size] = value
         self.barrier()
-        return fold([partials[at] for at in range(num_warps)], combine)
+        if count <= size:
+            return fold([partials[at] for at in range(count)], combine)
+        column = [partials[self.lane % size + at] for at in range(0, count, size)]
+        return self._butterfly(fold(column, combine), combine)
+
+    def _butterfly(self, value: Value, combine: Combine) -> Value:
+        """Combines the values of each `shuffle_width` threads, and gives them all the result."""
+        for bit in range(self.target.shuffle_width.bit_length() - 1):
+            other = self.shuffle_xor(value, 1 << bit)
+            if self.target.is_spirv:  # Its last stage is a butterfly, so NaN must not split them.
+                is_upper = (self.lane & 1 << bit) > 0
+                value, other = is_upper.where(other, value), is_upper.where(value, other)
+            value = combine(value, other)
+        return value
 
     def shuffle_xor(self, value: Value, mask: int) -> Value:
-        """Returns the 32-bit value of thread `lane ^ mask`, for a mask below 32, on CUDA or HIP."""
-        offset, width = (self.kernel.constant(each, I32) for each in (mask, _WARP))
+        """Returns the 32-bit value of thread `lane ^ mask`, for a mask below `shuffle_width`."""
+        offset = self.kernel.constant(mask, I32)
+        if self.target.is_spirv:
+            shuffle = f"spirv.GroupNonUniformShuffleXor <Subgroup> {value}, {offset}"
+            return self.kernel.emit(value.type, f"{shuffle} : {value.type}, i32")
+        width = self.kernel.constant(self.target.shuffle_width, I32)
         result = self.kernel.fresh(value.type)
         shuffle = f"gpu.shuffle xor {value}, {offset}, {width} : {value.type}"
         self.kernel.lines.append(f"{result}, {result}_is_valid = {shuffle}")
@@ -180,6 +196,13 @@ class GpuWorkgroup(Workgroup):
         scope = "block" if self.target.family == "cuda" else "workgroup"
         update = f'{for_llvm} {pointer}, {operand} syncscope("{scope}") monotonic'
         return kernel.emit(I32, f"llvm.atomicrmw {update} : {_LLVM_POINTER}, i32")
+
+    def widen(self, stored: Value, kind: str) -> Value:
+        if kind != "f16" or not (self.target.is_spirv and self.target.shuffle_width):
+            return super().widen(stored, kind)
+        # Its counterpart is not used to narrow, as a driver may round that in any direction.
+        unpack = f"spirv.GL.UnpackHalf2x16 {stored.to(I32)} : i32 -> {F32 * 2}"
+        return self.kernel.emit(F32 * 2, unpack).lane(0)
 
     def larger(self, a: Value, b: Operand) -> Value:
         """Returns `a.max(b)` in one instruction, for floats of which `b` is not NaN."""
