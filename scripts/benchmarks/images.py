@@ -29,11 +29,11 @@ from scripts.benchmarks.serving import serving
 from sharkrun.system import host
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-_GGUF_TYPES = {"bf16": "bf16", "f16": "f16", "q8": "q8_0"}
+_GGUF_TYPES = {"native": "bf16", "q8": "q8_0"}  # The checkpoint is in bf16.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--weights", nargs="+", default=["bf16", "q8"], choices=_GGUF_TYPES)
+    parser.add_argument("--weights", nargs="+", default=[*_GGUF_TYPES], choices=_GGUF_TYPES)
     parser.add_argument("--threads", type=int, default=host.num_cores())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -64,7 +64,7 @@ def run(parsed: argparse.Namespace) -> None:
             rounds = [[x.first_token_seconds() for x in clients] for _ in range(parsed.rounds)]
         own_times, peer_times = zip(*rounds, strict=True)
         print_row(
-            *(weights, ours.num_tokens, f"{statistics.median(own_times):.2f}"),
+            *(_GGUF_TYPES[weights], ours.num_tokens, f"{statistics.median(own_times):.2f}"),
             *(peers[mode].num_tokens, f"{statistics.median(peer_times):.2f}", mode),
             spread(ratios(peer_times, own_times)),
         )

@@ -12,7 +12,7 @@ from contextlib import nullcontext, suppress
 from functools import partial
 
 import sharkrun
-from sharkrun import Request
+from sharkrun import Engine, Request
 from sharkrun.bundle.files import IREE_VERSION
 from sharkrun.cli import flags
 from sharkrun.cli.pictures import read_picture, user_message
@@ -66,10 +66,17 @@ def run(arguments: Sequence[str]) -> int:
     with flags.load_engine(parsed) as engine:
         start = time.perf_counter()
         with progress_bar(parsed) or nullcontext() as bar:
-            status = _write_all(start_ahead(engine.stream, entries), parsed.json, bar)
+            status = _write_all(start_ahead(partial(_start, engine), entries), parsed.json, bar)
         if parsed.stats:
             say(json.dumps(engine.stats() | {"seconds": round(time.perf_counter() - start, 4)}))
     return status
+
+
+def _start(engine: Engine, request: Request) -> Stream:
+    """Starts a request, once those before it have left room for its pictures."""
+    while engine.preprocessor.images.is_full and any(engine.status().request_counts.values()):
+        time.sleep(0.05)
+    return engine.stream(request)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:

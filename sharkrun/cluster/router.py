@@ -11,6 +11,7 @@ from typing import Any
 
 from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
 
+from sharkrun.images.prompts import images_of
 from sharkrun.requests import Request
 
 MAX_EXTRA_QUEUE = 32  # The most by which a prefix can make one queue longer than the shortest.
@@ -22,9 +23,11 @@ _DEFAULT_PAGES = 1 << 16  # Until a replica has said how many it has.
 def page_keys(request: Request, tokens: Sequence[int], page_size: int) -> list[bytes]:
     """Returns a chained hash for each of a prompt's pages that a prefix cache could supply."""
     chain = hashlib.blake2b(ascii((request.cache_salt or "", request.adapter)).encode())
-    keys = []
+    images = {span.start // page_size: span.key for span, _, _ in images_of(tokens)}
+    keys: list[bytes] = []
     for stop in range(page_size, len(tokens), page_size):
         chain.update(array("i", tokens[stop - page_size : stop]))
+        chain.update(images.get(len(keys), b""))
         keys.append(chain.digest()[:8])
     return keys
 

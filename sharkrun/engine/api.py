@@ -531,7 +531,7 @@ class Engine:
         adapter = self._adapters.find(request.adapter)
         scheduled = LlmRequest(
             next(self._task_ids),
-            tokens,
+            list(tokens),  # The stream keeps them, and should not keep any images.
             cache_salt=(request.cache_salt or "").encode(errors="surrogatepass"),
             ttft_ms=request.ttft_ms,
             tbt_ms=request.tbt_ms,

@@ -35,6 +35,7 @@ class Preprocessor:
         self.manifest = bundle.manifest
         self.capacity = capacity  # The most tokens that a prompt may have.
         self.adapters = list(adapters)
+        self.images = ImageReader(self.manifest)
         self.tokenizer = Tokenizer(
             bundle.read_text(TOKENIZER),
             bundle.read_text(TEMPLATE),
@@ -43,7 +44,7 @@ class Preprocessor:
             self.manifest.stop_tokens,
             tool_format,
             self.manifest.response_template,
-            ImageReader(self.manifest),
+            self.images,
         )
         host.release_freed_memory()  # Parsing a tokenizer takes over ten times its file's size.
         pooling = self.manifest.pooling

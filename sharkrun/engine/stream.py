@@ -107,8 +107,7 @@ class Stream:
             cached_tokens=writer.cached_tokens,
         )
         choices = list(map(_join, by_choice))
-        prompt = list(self.prompt_token_ids)  # Without any images.
-        return Result(prompt_token_ids=prompt, choices=choices, usage=usage)
+        return Result(prompt_token_ids=self.prompt_token_ids, choices=choices, usage=usage)
 
     def drain(self, limit: int = 256) -> tuple[list[Delta], bool]:
         """Removes the deltas that have arrived, without waiting, and says if they are the last.

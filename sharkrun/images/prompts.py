@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 MAX_PICTURES = 64
 MAX_TOTAL_PIXELS = 1 << 28
+MAX_HELD_BYTES = 2 << 30  # Of resized images. Past it, front ends take no more for a while.
 _MAX_DECODING = 2  # At once. The largest picture takes about a gigabyte.
 
 
@@ -43,6 +45,12 @@ class ImageReader:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._decoding = threading.Semaphore(_MAX_DECODING)
+        self._held: dict[object, int] = {}  # Bytes, for each prompt whose images are in use.
+
+    @property
+    def is_full(self) -> bool:
+        """Whether open requests hold so many pixels that no more should be taken for now."""
+        return sum(self._held.copy().values()) > MAX_HELD_BYTES
 
     def check(self, num_pictures: int) -> None:
         if self._manifest.vision is None:
@@ -82,7 +90,11 @@ class ImageReader:
                 images += processor.cut(picture)
             expanded += processor.text(picture.size) + piece
         tokens = tokenize(expanded)
-        return ImagePrompt(tokens, list(self._place(processor, images, tokens)))
+        placed = list(self._place(processor, images, tokens))
+        key = object()
+        self._held[key] = sum(each.pixels.nbytes for each in placed)
+        weakref.finalize(placed[0].pixels, self._held.pop, key)
+        return ImagePrompt(tokens, placed)
 
     def _place(
         self, processor: Processor, images: Sequence[Image], tokens: list[int]

@@ -15,6 +15,7 @@ from sharkrun.server.lanes import SIZE_CLASSES, Lanes
 from sharkrun.server.models.catalog import Catalog, Target, find
 
 _BYTES_A_SEQUENCE = 1 << 10  # When a lane is chosen, each further sequence weighs this much.
+_PICTURE_FIELDS = (b'"image_url"', b'"media_type"')
 
 
 class Cost(NamedTuple):
@@ -23,6 +24,7 @@ class Cost(NamedTuple):
     target: Target
     num_sequences: int
     is_slow: bool
+    has_pictures: bool
 
 
 class ServerState:
@@ -41,6 +43,7 @@ class ServerState:
         self._plain_lanes = Lanes()
         # These mostly wait for the grammar compiler, which lets quick grammars pass slow ones.
         self._slow_lanes = Lanes(num_threads=(64, 16, 2))
+        self._picture_lanes = Lanes()  # A small file can take a second to decode.
 
     def find(self, name: object, serves: Callable[[Manifest], bool] = lambda _: True) -> Target:
         """Looks up a `model`, which may be None."""
@@ -55,7 +58,8 @@ class ServerState:
         def find_cost() -> Cost:
             fields = body.parse(data)
             target = self.find(fields.get(route.model_field), route.serves)
-            return Cost(target, route.count_sequences(fields), route.is_slow(fields))
+            has_pictures = any(name in data for name in _PICTURE_FIELDS)
+            return Cost(target, route.count_sequences(fields), route.is_slow(fields), has_pictures)
 
         if len(data) <= SIZE_CLASSES[0]:
             return find_cost()
@@ -65,7 +69,8 @@ class ServerState:
         self, route: Route, backend: Backend, data: bytes, cost: Cost
     ) -> ParsedRequest | Response:
         """Calls a route's handler, off the event loop. JSON comes back encoded."""
-        lanes = self._slow_lanes if cost.is_slow else self._plain_lanes
+        lanes = self._picture_lanes if cost.has_pictures else self._plain_lanes
+        lanes = self._slow_lanes if cost.is_slow else lanes
         size = len(data) + (cost.num_sequences - 1) * _BYTES_A_SEQUENCE
         return await lanes.run(size, partial(_handle, route, backend, data, cost.target))
 

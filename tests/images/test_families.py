@@ -154,7 +154,7 @@ def test_the_emulated_card_matches_transformers(family):
 @pytest.mark.parametrize(
     ("options", "tolerance"),
     [
-        ({"weights": "bf16", "kv": "bf16"}, 0.1),
+        ({"weights": "q8", "kv": "bf16"}, 0.2),
         ({"weights": "q4", "kv": "f16"}, 1.5),
         ({"tensor_parallel": 2}, 1e-4),
     ],

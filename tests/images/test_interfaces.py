@@ -1,8 +1,10 @@
 """A picture gives one answer through Python, the command line, each protocol and the page."""
 
 import base64
+import gc
 import io
 import json
+import pickle
 import shutil
 import signal
 
@@ -10,7 +12,11 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from sharkrun import Engine, Sampling, SharkrunError
+from sharkrun import Engine, Request, Sampling, SharkrunError
+from sharkrun.cluster.router import page_keys
+from sharkrun.images import prompts
+from sharkrun.server.errors import ApiError
+from sharkrun.server.openai.chat import prepare_chat
 from sharkrun.text.chat import ChatTemplate
 from tests.images.models import bundle, chat, data_url, encoded, picture
 from tests.images.test_decoding import huge_png
@@ -104,6 +110,34 @@ def test_refusals_name_their_cause(server, tmp_path):
     block = {"type": "image", "source": {"type": "url", "url": f"{server.url}/health"}}
     refused = server.call(MESSAGES, {"messages": [{"role": "user", "content": [block]}]})
     assert refused.status == 400 and "fetches no address" in refused.text
+
+
+def test_pictures_are_refused_while_open_requests_hold_too_many(monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_HELD_BYTES", 1)
+    asked = {"messages": with_url(URL), "max_tokens": 1}
+    with Engine.load(bundle("idefics3")) as engine:
+        gc.disable()  # The room has to come back as soon as a request ends.
+        try:
+            _, job, _ = prepare_chat(engine, asked)
+            with pytest.raises(ApiError, match="full of images"):
+                prepare_chat(engine, asked)
+            assert prepare_chat(engine, {"messages": [{"role": "user", "content": "Text"}]})
+            engine.start([job])
+            stream = job.stream
+            del job
+            assert stream.result().usage.completion_tokens == 1
+            wait_for(lambda: not engine.preprocessor.images.is_full, 10)
+        finally:
+            gc.enable()
+
+
+def test_a_prompt_reaches_a_replica_with_its_images_and_is_routed_by_them(reply):
+    with Engine.load(bundle("idefics3")) as engine:
+        sent = [engine.tokenize(chat(each, "What?")) for each in (PICTURE, picture(50, 20, 1))]
+        first, second = (page_keys(Request(tokens), tokens, 16) for tokens in sent)
+        assert sent[0] == sent[1] and first[0] != second[0]
+        (result,) = engine.generate([pickle.loads(pickle.dumps(Request(sent[0])))], GREEDY)
+        assert result.choices == reply.result.choices
 
 
 def test_a_model_with_no_tower_is_refused_by_name():

@@ -12,6 +12,7 @@ import pytest
 from sharkrun import SharkrunError
 from sharkrun.scheduling import Event, LlmRequest, PendingToken, Scheduler
 from sharkrun.scheduling.cache_specs import FULL, WINDOW, CacheSpec
+from sharkrun.scheduling.tasks import ImageSpan, LlmImage
 from tests.scheduling.simulator import Machine, alone
 
 
@@ -288,3 +289,17 @@ def test_a_turn_ends_though_its_adapter_is_seldom_given_a_row():
         events = scheduler.commit(task, [[0] * row.num_logits for row in task.rows])
         gained += [number for event in events if event.task_id == "b"]
     assert max(b - a for a, b in pairwise([*gained, 400])) < 60
+
+
+def test_a_stream_decodes_in_every_step_while_a_large_image_is_encoded():
+    scheduler = Scheduler(num_pages=64, token_budget=32)
+    scheduler.submit(LlmRequest("stream", [1, 2], max_tokens=200))
+    image = LlmImage(ImageSpan(1, 100, b"key"), stage_costs=(20,) * 40, pixels=None)
+    scheduler.submit(LlmRequest("picture", [0] * 102, max_tokens=1, images=[image]))
+    stages = []
+    while scheduler.request_counts()["prefilling"] or not stages:
+        task = scheduler.plan()
+        assert "stream" in [row.task_id for row in task.rows] and len(task.encoder_stages) <= 2
+        stages += [stage.number for stage in task.encoder_stages]
+        scheduler.commit(task, [[0] * row.num_logits for row in task.rows])
+    assert stages == list(range(40))

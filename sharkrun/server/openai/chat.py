@@ -3,8 +3,10 @@
 from typing import Any
 
 from sharkrun.errors import get_typed, require_integer
+from sharkrun.images.parts import pictures_in
 from sharkrun.requests import MAX_LOGPROBS, Delta, Sampling
 from sharkrun.server.backend import Backend, Job
+from sharkrun.server.errors import ApiError
 from sharkrun.server.handler import Fields, Json
 from sharkrun.server.openai.calls import CallWriter, choose_writer, join_calls
 from sharkrun.server.openai.fields import read_request, read_sampling, refuse
@@ -29,6 +31,9 @@ def prepare_chat(backend: Backend, fields: Fields) -> tuple[ChatPrompt, Job, Sam
     refuse("echo in a chat", fields.get("echo"))
     chat = read_chat(preprocessor.tokenizer, fields)
     sampling = read_sampling(preprocessor, fields, logprobs=_read_logprobs(fields))
+    if preprocessor.images.is_full and pictures_in(fields["messages"]):
+        problem = "the server's queue is full of images: try again shortly"
+        raise ApiError(429, problem, "rate_limit_exceeded", {"retry-after": "1"})
     tokens = chat.encode(preprocessor.capacity, sampling)
     sampling = chat.constrain(sampling)
     job = backend.prepare(read_request(preprocessor, fields, tokens, sampling, chat.reasoning))
