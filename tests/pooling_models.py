@@ -21,7 +21,7 @@ CONFIGS = {
     "bert": _SIZES,
     "roberta": _SIZES | {"type_vocab_size": 1},
     "xlm-roberta": _SIZES | {"hidden_act": "gelu_new"},
-    "mpnet": _SIZES,
+    "mpnet": _SIZES | {"intermediate_size": 64},  # Whole blocks, which q8 rotates.
     "distilbert": {"vocab_size": 120, "dim": 36, "n_layers": 2, "n_heads": 2, "hidden_dim": 50},
     "modernbert": _SIZES | _NO_TOKENS | {"local_attention": 8, "classifier_pooling": "mean"},
     "llama": _DECODER,

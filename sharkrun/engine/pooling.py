@@ -22,7 +22,7 @@ from sharkrun.runtime.selection import Outcome, Selection
 from sharkrun.scheduling import Event, LlmRequest, LlmTaskInput
 
 Vectors = NDArray[np.float32]
-_STEPS_AHEAD = 3  # One that runs, one that is planned, and one to choose the next from.
+_STEPS_AHEAD = 2  # One runs while the next is planned.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -192,6 +192,8 @@ def test_a_causal_model_shares_the_query_between_documents_to_the_same_bits():
         assert engine.stats()["cached_tokens"] >= 7 * 80
 
 
+KINDS_OF_LAYER = "mpnet", "modernbert", "gemma3_text", "mistral"
+DEVICES = ("cpu", "f32", 1e-5), ("vulkan", "f32", 1e-5), ("cuda:sm_90", "f16", 3e-3)
 PROGRAM = """
 import sys
 import numpy as np
@@ -206,10 +208,12 @@ np.save(output, together)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["mpnet", "modernbert", "gemma3_text", "mistral"])
 @pytest.mark.parametrize(
-    ("target", "weights", "tolerance"),
-    [("cpu", "f32", 1e-5), ("vulkan", "f32", 1e-5), ("cuda:sm_90", "f16", 3e-3)],
+    ("model_type", "target", "weights", "tolerance"),
+    [
+        *((model_type, *device) for model_type in KINDS_OF_LAYER for device in DEVICES),
+        ("mpnet", "cuda:sm_90", "q8", 1e-2),
+    ],
 )
 def test_each_kind_of_layer_runs_on_each_device(model_type, target, weights, tolerance):
     if target == "vulkan":

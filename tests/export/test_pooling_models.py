@@ -69,8 +69,12 @@ def test_a_classifier_matches_transformers(model_type):
     assert manifest.task == "rerank"
 
 
-def test_a_rebuild_keeps_the_head_and_the_settings():
-    vmfb, old, _ = assembled(read(saved(Embedder, "mpnet").folder))
+def test_q8_rotates_an_encoders_blocks_and_a_rebuild_keeps_everything():
+    embedder = saved(Embedder, "mpnet")
+    vmfb, old, model = assembled(read(embedder.folder, weights="q8"))
+    assert model.model.layers[0].feed_forward.down.segments[0].is_rotated
+    (got,) = run_eagerly(model, [embedder.tokenizer(TEXTS[2]).input_ids]).numpy()
+    assert got @ embedder.reference(TEXTS[2]) > 0.9999
     _, new, _ = assembled(from_bundle(str(vmfb), ExportOptions()))
     assert (new.pooling, new.known_answer) == (old.pooling, old.known_answer)
 

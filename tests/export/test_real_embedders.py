@@ -22,6 +22,7 @@ TEXTS = [
         "Größe, naïve café; 鲨鱼 <pad> [PAD] \U0001f988",
         "How long do sharks live?",
     ),
+    *("?", "the", "x"),  # The shortest texts lose the most at q8.
     *(PROSE[start : start + start // 4] for start in (200, 900, 2000)),
     PROSE[:3000],  # It is over most models' limits.
 ]

@@ -52,10 +52,15 @@ def entry_points(model: ExportedModel) -> dict[str, EntryPoint]:
     for number, inputs in enumerate(_stage_inputs(model)):
         stage = partial(_run_stage, number=number)
         entries[f"{TOWER_STAGE}{number}"] = EntryPoint(stage, inputs, "prefill")
-    entries["read"] = single_op(probes.Read(), [TensorType((None, READ_WORDS), "i32")])
-    multiply = probes.Multiply(model.settings.weights, PROBE_ROUNDS)
-    entries["multiply"] = single_op(multiply, [TensorType((None,), "f32")])
-    return entries
+    return entries | probe_entry_points(model.settings.weights)
+
+
+def probe_entry_points(weights: str) -> dict[str, EntryPoint]:
+    """Gives those that measure a device, for weights of this format."""
+    return {
+        "read": single_op(probes.Read(), [TensorType((None, READ_WORDS), "i32")]),
+        "multiply": single_op(probes.Multiply(weights, PROBE_ROUNDS), [TensorType((None,), "f32")]),
+    }
 
 
 def single_op(op: ops.Op, inputs: Sequence[TensorType]) -> EntryPoint:

@@ -40,6 +40,7 @@ from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import Value
 from sharkrun.export.kernels.gpu import attention as gpu_attention
 from sharkrun.export.kernels.gpu import bidirectional as gpu_bidirectional
+from sharkrun.export.kernels.gpu import hadamard as gpu_hadamard
 from sharkrun.export.kernels.gpu import matmul as gpu_matmul
 from sharkrun.export.kernels.gpu import probes as gpu_probes
 from sharkrun.export.kernels.gpu import selection as gpu_selection
@@ -145,6 +146,7 @@ _GPU: _Kernels = _SHARED | {
     gpu_selection.SelectScan: gpu_selection.scan,
     gpu_selection.SelectSort: gpu_selection.sort,
     gpu_selection.SelectMerge: gpu_selection.merge,
+    ops.Hadamard: gpu_hadamard.transform,
     Read: gpu_probes.read,
     Multiply: gpu_probes.multiply,
 }

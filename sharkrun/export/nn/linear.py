@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import ClassVar, NamedTuple
 
 from torch import Tensor
@@ -13,8 +15,15 @@ from sharkrun.export.nn.norms import Norm, Normalising, RMSNorm
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import InputOrders, WeightSource
 from sharkrun.export.ops.reorder import Reorder
-from sharkrun.export.weights.formats import WeightFormat, common_format, for_inputs, format_for
+from sharkrun.export.weights.formats import (
+    WeightFormat,
+    common_format,
+    for_inputs,
+    format_for,
+    suits_rotation,
+)
 from sharkrun.export.weights.packing import Matrix
+from sharkrun.export.weights.quantise import Quantised
 
 
 class Part(NamedTuple):
@@ -32,6 +41,7 @@ class Segment(NamedTuple):
     shard_names: list[str]  # Of its buffers.
     bias_name: str
     orders_name: str
+    is_rotated: bool  # Its weights have had `ops.Hadamard`, and so must its inputs.
 
 
 class Projection(Normalising):
@@ -44,6 +54,7 @@ class Projection(Normalising):
 
     is_transposed: ClassVar[bool] = False  # The checkpoint stores [inputs, outputs].
     is_multiplied: ClassVar[bool] = True
+    has_outliers = False  # In its inputs, which are then rotated before they meet 8-bit weights.
     num_experts = 1
     experts_per_token = 1
 
@@ -106,9 +117,10 @@ class Projection(Normalising):
             settings.target.max_buffer_bytes,
             self.num_experts,
         )
+        is_rotated = self.has_outliers and not self._norm_source and suits_rotation(format, inputs)
         source = WeightSource(
             self.tensors_of(names),
-            matrix.pack,
+            partial(_pack_rotated, matrix) if is_rotated else matrix.pack,
             matrix,
             self.is_transposed,
             cuts,
@@ -128,7 +140,9 @@ class Projection(Normalising):
             }
             source = WeightSource(biases, Tensor.float, cuts=cuts * self.num_experts)
             self.add_weight(f"bias{suffix}", (self.num_experts * outputs,), source)
-        self.segments.append(Segment(matrix, shard_names, f"bias{suffix}", f"orders{suffix}"))
+        self.segments.append(
+            Segment(matrix, shard_names, f"bias{suffix}", f"orders{suffix}", is_rotated)
+        )
 
     def tensors_of(self, names: Sequence[str]) -> dict[str, tuple[int, ...]]:
         """Gives the shapes of some parts' matrices, by their names in the checkpoint."""
@@ -173,6 +187,10 @@ class Projection(Normalising):
             inputs = x, gains
             if (orders := getattr(self, segment.orders_name, None)) is not None:
                 inputs = Reorder(self.norm_epsilon)(x, gains, groups, orders), None
+            if segment.is_rotated and segment.matrix.order == "cpu":
+                op = replace(op, rotates=True)
+            elif segment.is_rotated:
+                inputs = ops.Hadamard()(x), None
             results.append(op(*inputs, bias, added, residual, groups, *self.shards(segment)))
         if len(results) == 1:
             return results[0]
@@ -185,6 +203,10 @@ class Linear(Projection):
 
     def forward(self, x: Tensor, context: ForwardContext, residual: Tensor | None = None) -> Tensor:
         return self.multiply(self.apply_unfused_norm(x, context), residual=residual)
+
+
+def _pack_rotated(matrix: Matrix, weights: Tensor | Quantised) -> Tensor:
+    return matrix.pack(ops.Hadamard().eager(weights.float()))
 
 
 def _parts(names: Sequence[str], inputs: int, outputs: Sequence[int]) -> dict[str, Part]:

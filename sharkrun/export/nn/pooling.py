@@ -77,6 +77,9 @@ class PoolingModel(LayerStack):
         self.vocab_size = trunk.embedding.vocab_size
         self._pool = ops.Pool(tuple(modes))
         self._max_length = max_length or trunk.max_context
+        for module in self.layers.modules() if self.is_encoder else ():
+            if isinstance(module, Projection):
+                module.has_outliers = module.role != "out"  # The special tokens' are the largest.
 
     @property
     def is_encoder(self) -> bool:

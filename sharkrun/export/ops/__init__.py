@@ -12,7 +12,7 @@ from sharkrun.export.ops.lookup import AddPositions, AtPositions, Embed, Take
 from sharkrun.export.ops.norm import Norm
 from sharkrun.export.ops.per_token import PerToken
 from sharkrun.export.ops.pooling import AddPositionsAndTypes, Pool
-from sharkrun.export.ops.projection import Concatenate, Project
+from sharkrun.export.ops.projection import Concatenate, Hadamard, Project
 from sharkrun.export.ops.recurrent import Convolve, Recur, StateLayout
 from sharkrun.export.ops.sampling import Select
 
@@ -26,6 +26,7 @@ __all__ = [
     "Concatenate",
     "Convolve",
     "Embed",
+    "Hadamard",
     "Norm",
     "Op",
     "Paging",

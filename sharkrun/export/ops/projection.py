@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from sharkrun.export.ops.base import Op, Shapes
+from sharkrun.export.ops.base import Op, RowWise, Shapes
 from sharkrun.export.ops.norm import rms_norm
+from sharkrun.export.weights.base import CHUNK
 from sharkrun.export.weights.packing import Matrix
 
 # The constants of gpt-oss's activation.
@@ -32,6 +33,7 @@ class Project(Op):
     # silu, gelu, gelu_tanh or clamped_swiglu. A gated matrix needs one.
     activation: str | None = None
     role: str = "project"  # Names its kernels in a profile.
+    rotates: bool = False  # Applies `Hadamard` after the norm. Only a CPU's kernel can.
 
     @property
     def label(self) -> str:
@@ -52,6 +54,8 @@ class Project(Op):
     ) -> Tensor:
         if norm is not None:
             x = rms_norm(x, norm, self.norm_epsilon)
+        if self.rotates:
+            x = Hadamard().eager(x)
         experts, offsets = ([0], [0]) if groups is None else groups.T.tolist()
         runs = zip(experts, x.tensor_split(offsets[1:]), strict=True)
         used = [(expert, rows) for expert, rows in runs if len(rows)]
@@ -85,6 +89,21 @@ class Project(Op):
         if self.activation == "silu":
             return functional.silu(y)
         return functional.gelu(y, approximate="none" if self.activation == "gelu" else "tanh")
+
+
+@dataclass(frozen=True)
+class Hadamard(RowWise):
+    """Multiplies each 32 columns by an orthonormal Hadamard matrix.
+
+    A product is unchanged if both its operands get this. But an outlier is then spread over its
+    block, which rounds to 8 bits with far less error.
+    """
+
+    def eager(self, x: Tensor) -> Tensor:
+        matrix = x.new_ones(1, 1)
+        while len(matrix) < CHUNK:
+            matrix = torch.kron(x.new_tensor([[1, 1], [1, -1]]), matrix)
+        return (x.unflatten(1, (-1, CHUNK)) @ matrix).flatten(1) * CHUNK**-0.5
 
 
 @dataclass(frozen=True)

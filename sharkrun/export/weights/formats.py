@@ -17,6 +17,7 @@ __all__ = [
     "cuts_a_block",
     "for_inputs",
     "format_for",
+    "suits_rotation",
 ]
 
 
@@ -54,6 +55,11 @@ def for_inputs(format: WeightFormat, edges: Sequence[int]) -> WeightFormat:
         return format.for_slice(*edges) or Q8()
     # A rebuild has to arrive at the format that an existing bundle has, so no half blocks here.
     return Q8() if cuts_a_block(format, edges) and not isinstance(format, Quantiser) else format
+
+
+def suits_rotation(format: WeightFormat, num_inputs: int) -> bool:
+    """Whether a matrix of this format gains by a Hadamard transform of each of its blocks."""
+    return isinstance(format, Q8) and num_inputs % format.block_size == 0
 
 
 def adapter_dtype(weights: str) -> str:

@@ -1,6 +1,7 @@
 """More cases for `cases`: the ops of encoders."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
@@ -41,4 +42,8 @@ def encoder_cases(order):
     }
     if order == "gpu":
         made["bidirectional_f16"] = bidirectional(2, 2, 32, operands="f16")
+        made["hadamard"] = Case(ops.Hadamard(), [(torch.randn(3, 288),)], {0: 1})
+    else:
+        plain = projection(order, "q8", 37, 64, extras="bias")
+        made["project_q8_rotated"] = replace(plain, op=replace(plain.op, rotates=True))
     return made

@@ -29,7 +29,7 @@ def chunks_of_row(
 ) -> Iterator[tuple[Value, Value]]:
     """Loops over a row of x, and yields each chunk's index and values.
 
-    They are normalised if the op has a norm, and zero past the end.
+    They are normalised and rotated if the op says so, and zero past the end.
     """
     inputs = job.matrix.inputs
     source = job.x.by_rows().at(row)
@@ -47,7 +47,18 @@ def chunks_of_row(
             if job.norm:
                 x = x * inverse_rms * workgroup.load(job.norm, weights_start(job.norm, row), strip)
             vectors.append(x)
-        yield chunk, concatenate(vectors)
+        yield chunk, concatenate(_hadamard(workgroup, *vectors) if job.op.rotates else vectors)
+
+
+def _hadamard(workgroup: CpuWorkgroup, low: Value, high: Value) -> list[Value]:
+    """Transforms a chunk by butterflies: one between its two vectors, and four within each."""
+    high *= CHUNK**-0.5
+    halves = [workgroup.fma(low, CHUNK**-0.5, each) for each in (high, high * -1.0)]
+    for bit in (1, 2, 4, 8):
+        partners = [lane ^ bit for lane in range(LANES)]
+        signs = workgroup.kernel.constant([-1 if n & bit else 1 for n in range(LANES)], F32 * LANES)
+        halves = [workgroup.fma(x, signs, x.shuffle(partners)) for x in halves]
+    return halves
 
 
 class RoundedChunk(NamedTuple):
