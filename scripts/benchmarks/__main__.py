@@ -11,6 +11,7 @@ COMMAND = "python -m scripts.benchmarks"
 NAMES = (
     "speed",
     "families",
+    "embeddings",
     "chart",
     "quality",
     "speculation",
