@@ -36,6 +36,7 @@ TITLES = {
     "onnxruntime": "ONNX Runtime",
     "openvino": "OpenVINO",
 }
+WEIGHTS = ("f32", "q8")
 BATCH_SIZES = (1, 4, 16)
 QUERIES = ["How long can a Greenland shark live?"] * 10
 _SETTLE_SECONDS = 0.1  # Between turns, for threads that spin after their work.
@@ -58,9 +59,7 @@ class Timings(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument(
-        "--weights", nargs="+", choices=["f32", "bf16", "q8"], default=["f32", "q8"]
-    )
+    parser.add_argument("--weights", nargs="+", choices=WEIGHTS, default=WEIGHTS)
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--prepare", action="store_true", help="convert the models, and stop")

@@ -193,7 +193,7 @@ def test_a_causal_model_shares_the_query_between_documents_to_the_same_bits():
 
 
 KINDS_OF_LAYER = "mpnet", "modernbert", "gemma3_text", "mistral"
-DEVICES = ("cpu", "f32", 1e-5), ("vulkan", "f32", 1e-5), ("cuda:sm_90", "f16", 3e-3)
+DEVICES = ("cpu", {}, 1e-5), ("vulkan", {}, 1e-5), ("cuda:sm_90", {"kv": "f16"}, 3e-3)
 PROGRAM = """
 import sys
 import numpy as np
@@ -209,17 +209,17 @@ np.save(output, together)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "target", "weights", "tolerance"),
+    ("model_type", "target", "options", "tolerance"),
     [
         *((model_type, *device) for model_type in KINDS_OF_LAYER for device in DEVICES),
-        ("mpnet", "cuda:sm_90", "q8", 1e-2),
+        ("mpnet", "cuda:sm_90", {"weights": "q8"}, 1e-2),
     ],
 )
-def test_each_kind_of_layer_runs_on_each_device(model_type, target, weights, tolerance):
+def test_each_kind_of_layer_runs_on_each_device(model_type, target, options, tolerance):
     if target == "vulkan":
         vulkan_device()
     output = scratch() / "vectors.npy"
-    vmfb = bundle(Embedder, model_type, target, weights=weights)
+    vmfb = bundle(Embedder, model_type, target, **options)
     done = emulate(sys.executable, "-c", PROGRAM, vmfb, output, *TEXTS)
     assert done.returncode == 0, done.stderr
     want = references(TEXTS, PROMPTS["query"], model_type)

@@ -10,8 +10,8 @@ import pytest
 
 from sharkrun import Engine
 from tests.pooling_models import TEXTS, Embedder, Reranker, bundle
-from tests.server.running import CHAT, MESSAGES, RESPONSES, TEXT, Server
-from tests.support import ROOT, SMOL, exported, tiny_bundle
+from tests.server.running import CHAT, MESSAGES, RESPONSES, TEXT, Server, frozen
+from tests.support import ROOT, SMOL, exported, tiny_bundle, wait_for
 
 EMBED = "/v1/embeddings"
 RERANK = "/v1/rerank"
@@ -143,6 +143,19 @@ def test_metrics_count_an_embedders_tokens_as_prompts(server):
     before = count("prompt")
     vectors(server, ["ab", "c"])
     assert (count("prompt") - before, count("generation")) == (7, 0)
+
+
+@pytest.mark.slow
+def test_a_lone_embedder_has_every_page_and_outlives_its_worker(embedder):
+    with Server(bundle(Embedder, "bert")) as server:
+        for path in ("/", "/health", "/metrics", "/status", "/v1/models"):
+            assert server.call(path).status == 200, path
+        assert server.json("/tokenize", {"prompt": "a"})["count"] == 3
+        with ThreadPoolExecutor(1) as pool, frozen(server):
+            answer = pool.submit(vectors, server, TEXTS * 40)
+            wait_for(lambda: any(server.requests().values()))
+            server.worker.kill()
+        assert np.array_equal(answer.result(), embedder.embed(TEXTS * 40))
 
 
 def run_the_retrieval_example(server):

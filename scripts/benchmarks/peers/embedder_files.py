@@ -18,7 +18,7 @@ def onnx_files(model: str, weights: str) -> list[Path]:
     plain = _once(model, "plain.onnx", lambda path: _export_onnx(model, path))
     files = [plain, _once(model, "fused.onnx", lambda path: _fuse(model, plain, path))]
     if weights != "q8":
-        return files if weights == "f32" else []  # It has no bf16 products on x86.
+        return files
     return [_once(model, f"q8-{each.name}", _dynamic_quantiser(each)) for each in files]
 
 

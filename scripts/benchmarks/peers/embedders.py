@@ -36,8 +36,6 @@ def sentence_transformers(path: Path, weights: str, threads: int) -> Embed:
 
     torch.set_num_threads(threads)
     model: Any = SentenceTransformer(str(path), device="cpu")
-    if weights == "bf16":
-        model = model.bfloat16()
     if weights == "q8":
         quantise: Any = torch.ao.quantization.quantize_dynamic
         model = quantise(model, {torch.nn.Linear})
