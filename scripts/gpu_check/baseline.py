@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from scripts.gpu_check.shapes import Shape
+from scripts.gpu_check.timing import Wait
 
 
 class Baseline:
@@ -25,15 +26,15 @@ class Baseline:
         self.table = self._random(shape.vocab, hidden)
         self.norm = self._random(hidden)
 
-    def step(self, batch: int, past: int, length: int) -> Callable[[], object]:
-        """Gives a call that runs `length` tokens a sequence, and downloads the next token."""
+    def step(self, batch: int, past: int, length: int) -> Callable[[], Wait]:
+        """Gives a call that queues `length` tokens a sequence, and the next tokens' download."""
         shape = self.shape
         size = 2, batch, shape.kv_heads, past + length, shape.head_dim
         cache = [self._random(*size) for _ in self.layers]
         angles = self._random(2, length, shape.head_dim)
         tokens = torch.zeros(batch, length, dtype=torch.long, device=self.device)
         if self.device == "cpu":
-            return lambda: self._forward(tokens, cache, angles).tolist()
+            return lambda: self._forward(tokens, cache, angles).tolist
         # A capture has to follow a run on a side stream.
         with torch.cuda.stream(torch.cuda.Stream()):
             torch.cuda.synchronize()
@@ -42,11 +43,13 @@ class Baseline:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             picked = self._forward(tokens, cache, angles)
+        on_host = picked.cpu().pin_memory()
 
         # The default argument keeps the graph's inputs alive.
-        def replay(held: object = (tokens, cache, angles)) -> object:
+        def replay(held: object = (tokens, cache, angles)) -> Wait:
             graph.replay()
-            return picked.tolist()
+            on_host.copy_(picked, non_blocking=True)
+            return torch.cuda.current_stream().record_event().synchronize
 
         return replay
 

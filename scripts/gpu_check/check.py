@@ -15,9 +15,8 @@ from typing import Any
 import torch
 
 from scripts.gpu_check import shapes
-from scripts.gpu_check.timing import Loaded
+from scripts.gpu_check.loaded import Loaded
 from sharkrun import Engine, Sampling, SharkrunError
-from sharkrun.bench.timing import measure_limits
 from sharkrun.export.assemble import ModelSource, assemble
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.compiler.targets import Target
@@ -26,6 +25,8 @@ from sharkrun.runtime.devices import gpus
 from sharkrun.runtime.devices.device import Device
 from sharkrun.runtime.known_answer import TOLERANCE
 from tests.export.kernels import checks
+
+_FAMILY_TOLERANCE = 1e-4  # Of a log-probability, at f32.
 
 
 class Check:
@@ -81,11 +82,26 @@ class Check:
             assert loaded == alone * 2, "answers change under load"
             assert engine.stats()["host_hit_pages"], "no page came back from the host"
 
+    def family(self, vmfb: Path) -> None:
+        """Checks a tiny model against transformers' log-probabilities, alone and in a batch."""
+        expected = json.loads(vmfb.with_suffix(".expected.json").read_text())
+        sampling = Sampling(
+            max_tokens=len(expected[0]["tokens"]), temperature=0, ignore_eos=True, logprobs=0
+        )
+        with Engine.load(vmfb, device=self.card.uri, token_budget=37) as engine:
+            results = engine.generate([each["prompt"] for each in expected], sampling)
+            for each, result in zip(expected, results, strict=True):
+                (choice,) = result.choices
+                assert list(choice.token_ids) == each["tokens"], "the tokens differ"
+                torch.testing.assert_close(
+                    list(choice.logprobs or ()), each["logprobs"], atol=_FAMILY_TOLERANCE, rtol=0
+                )
+                assert engine.generate([each["prompt"]], sampling)[0].choices == [choice]
+
     def model(self, shape: shapes.Shape) -> None:
         loaded = Loaded(shape, self.target, Device(self.card.uri), self._vmfb(shape.name))
-        bandwidth, products = measure_limits(loaded.device, loaded.module, shape.hidden << 19)
+        bandwidth, rate = loaded.limits()
         error = loaded.error()
-        rate = 2 * products
         print(
             f"\n{shape.name}: logits off by {error:.2%} of their spread. Measured limits: "
             f"{bandwidth / 1e9:,.1f} GB/s, {rate / 1e12:.3g} TFLOP/s\n\n"
@@ -102,13 +118,14 @@ class Check:
             result["timings"].append(asdict(each))
             cells = [
                 each.work,
-                f"{each.seconds * 1e3:.2f}",
+                f"{each.seconds * 1e3:.3f}",
                 f"{each.bytes / each.seconds / bandwidth:.0%}",
                 f"{each.operations / each.seconds / rate:.0%}",
                 f"{each.torch_seconds * 1e3:.2f}" if each.torch_seconds else "",
             ]
             print(f"| {' | '.join(cells)} |")
         assert error < TOLERANCE, f"the logits are off by {error:.0%} of their spread"
+        loaded.check_chunking()
 
     def _vmfb(self, name: str) -> bytes:
         return (self.kit / f"{name}.vmfb").read_bytes()
@@ -132,6 +149,9 @@ def main() -> None:
         check.kernels()
     with check.attempt("the engine"), tempfile.TemporaryDirectory() as folder:
         check.engine(Path(folder))
+    for vmfb in sorted(given.kit.glob("families/*.vmfb")):
+        with check.attempt(f"the family {vmfb.stem}"):
+            check.family(vmfb)
     for shape in (shapes.TINY, *shapes.REAL):
         if shape.name in described["timed"]:
             with check.attempt(shape.name):

@@ -1,4 +1,4 @@
-"""Makes the kit: compiled modules, this project's source and a few wheels, with no weights.
+"""Makes the kit: compiled modules, this project's source and a few wheels, with no real weights.
 
 .venv/bin/python -m scripts.gpu_check.prepare [--target cuda] [-o gpu-kit]
 """
@@ -8,6 +8,7 @@ import json
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
@@ -17,20 +18,25 @@ from sharkrun.export.compiler.compile import compile_module
 from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.compiler.trace import trace
+from sharkrun.export.options import ExportOptions
+from sharkrun.export.pipeline import export
 from tests.export.kernels.harness import compiled
+from tests.families import saved
+from tests.support import random_prompts, reference_logprobs
 
 ROOT = Path(__file__).parents[2]
 MAX_BYTES = 60 * 10**6
+_NEW_TOKENS = 6
 _SOURCES = (
     "sharkrun",
     "scripts/gpu_check",
-    "tests/export/kernels/cases.py",
-    "tests/export/kernels/checks.py",
-    "tests/export/kernels/mixer_cases.py",
-    "tests/export/kernels/programs.py",
+    "tests/export/kernels",
 )
-# What running needs, beyond numpy and Jinja, which come with torch.
-_WHEELS = ("iree-base-runtime", "ml_dtypes", "platformdirs", "psutil", "tokenizers")
+# What the check imports, beyond numpy and Jinja, which come with torch.
+_WHEELS = (
+    *("gguf", "iree-base-runtime", "ml_dtypes", "platformdirs"),
+    *("psutil", "PyYAML", "safetensors", "tokenizers"),
+)
 _RUN = """#!/usr/bin/env bash
 # Needs Python with torch. Takes --device and --json.
 set -euo pipefail
@@ -43,7 +49,9 @@ export PYTHONPATH=$kit:$site SHARKRUN_CACHE=$site
 """
 
 
-def prepare(kit: Path, target: Target, python: str, timed: list[shapes.Shape]) -> int:
+def prepare(
+    kit: Path, target: Target, python: str, timed: list[shapes.Shape], families: Sequence[str]
+) -> int:
     """Writes the kit, and gives its size in bytes."""
     if kit.exists() and not (kit / "kit.json").exists() and any(kit.iterdir()):
         raise SharkrunError(f"{kit} is not a kit, and is not empty: name another folder")
@@ -68,6 +76,9 @@ def prepare(kit: Path, target: Target, python: str, timed: list[shapes.Shape]) -
         model = shape.model(target)
         traced = trace(model, pieces.all_entry_points(shape, model), target, "sharkrun")
         (kit / f"{shape.name}.vmfb").write_bytes(compile_module(traced, target))
+    for family in families:
+        print(f"Exporting {family} for {target}", file=sys.stderr)
+        _add_family(kit / "families", family, target)
     (kit / "run").write_text(_RUN)
     (kit / "run").chmod(0o755)
     size = sum(path.stat().st_size for path in kit.rglob("*") if path.is_file())
@@ -76,16 +87,34 @@ def prepare(kit: Path, target: Target, python: str, timed: list[shapes.Shape]) -
     return size
 
 
+def _add_family(folder: Path, family: str, target: Target) -> None:
+    """Writes a tiny random model's bundle, and what transformers generates with that model."""
+    checkpoint, model = saved(family)
+    folder.mkdir(exist_ok=True)
+    export(ExportOptions(str(checkpoint), str(target), "f32", "f32"), folder / f"{family}.vmfb")
+    expected = []
+    for prompt in random_prompts([150, 3, 30]):
+        tokens: list[int] = []
+        logprobs = []
+        for _ in range(_NEW_TOKENS):
+            best = reference_logprobs(model, prompt, [*tokens, 0])[-1].max(0)
+            tokens.append(int(best.indices))
+            logprobs.append(float(best.values))
+        expected.append({"prompt": prompt, "tokens": tokens, "logprobs": logprobs})
+    (folder / f"{family}.expected.json").write_text(json.dumps(expected))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--target", default="cuda")
     parser.add_argument("--python", default="3.12", help="its version on the GPU machine")
-    parser.add_argument("--tiny", action="store_true", help="time only a tiny model")
+    parser.add_argument("--tiny", action="store_true", help="only the kernels and one tiny model")
     parser.add_argument("-o", "--output", type=Path, default=Path("gpu-kit"))
     given = parser.parse_args()
     try:
         timed = [shapes.TINY] if given.tiny else shapes.REAL
-        size = prepare(given.output, parse_target(given.target), given.python, timed)
+        families = () if given.tiny else shapes.FAMILIES
+        size = prepare(given.output, parse_target(given.target), given.python, timed, families)
     except SharkrunError as error:
         sys.exit(str(error))
     print(f"Wrote {size / 1e6:.0f} MB. On the GPU machine, run {given.output}/run")

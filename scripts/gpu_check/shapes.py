@@ -29,7 +29,7 @@ class Shape:
     vocab: int
     prompt: int = 2048  # Tokens in the timed prefill.
     depth: int = 512  # Tokens before each timed decode.
-    batches: tuple[int, ...] = (1, 16, 128)
+    batches: tuple[int, ...] = (1, 16, 64, 128)
 
     @property
     def head_dim(self) -> int:
@@ -61,7 +61,10 @@ REAL = [
     _LLAMA_3("llama-3.2-1b-bf16", "bf16", layers=16, hidden=2048, inner=8192),
     _LLAMA_3("llama-3.1-8b-bf16", "bf16", layers=32, hidden=4096, inner=14336),
     _LLAMA_3("llama-3.1-8b-q8", "q8", layers=32, hidden=4096, inner=14336),
+    _LLAMA_3("llama-3.1-8b-q4", "iq4_nl", layers=32, hidden=4096, inner=14336),
 ]
+# Between them, these have each kind of mixer and of feed-forward.
+FAMILIES = ("gemma4_text", "gpt_oss", "qwen3_5_moe_text", "deepseek_v3", "lfm2", "granitemoehybrid")
 
 
 def random_tensor(source: WeightSource, device: str) -> Tensor:

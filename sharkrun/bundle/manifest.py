@@ -10,7 +10,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
-from sharkrun.bundle.signature import CACHE_ELEMENTS, MAX_TOKENS
+from sharkrun.bundle.signature import CACHE_ELEMENTS, FEW_TOKENS, MAX_TOKENS
 from sharkrun.errors import SharkrunError, require
 from sharkrun.scheduling.cache_specs import FULL, STATE, WINDOW, CacheSpec, keeps_nothing
 from sharkrun.system.files import read_object
@@ -197,6 +197,7 @@ class Manifest:
     scratch_bytes: int = 0  # The most that a kernel takes in one workgroup. 0 before version 4.
     max_step_tokens: int = MAX_TOKENS  # Lower where a GPU's grid has several rows for each token.
     response_template: dict[str, Any] | None = None  # The checkpoint's, from version 5.
+    decode_tokens: int = FEW_TOKENS  # The most for which a GPU's `decode` beats its `prefill`.
     vision: Vision | None = None
     pooling: Pooling | None = None  # None for a model that generates.
 

@@ -213,6 +213,7 @@ def make_manifest(
         shares=_device_shares(model) if target.num_devices > 1 else [],
         cache_specs=model.cache_specs,
         max_step_tokens=model.max_step_tokens,
+        decode_tokens=target.decode_tokens,
         scratch_bytes=model.scratch_bytes,
         tables=_vocabulary_tables(source, model),
         layer_formats=source.layer_formats,

@@ -234,7 +234,7 @@ class LocalRunner:
         first, *peers = self._devices
         with self._explained_as_bad_bundle():
             module = Module(first, vmfb, weights, *peers)
-            return Model(module, TableSpec.of(manifest), manifest.page_size)
+            return Model(module, TableSpec.of(manifest), manifest.page_size, manifest.decode_tokens)
 
     def _check_known_answer(self) -> None:
         with self._explained_as_bad_bundle():

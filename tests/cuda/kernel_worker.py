@@ -17,7 +17,7 @@ from sharkrun.export.compiler.target_names import parse_target
 from sharkrun.runtime.devices.device import Device
 from tests.export.kernels.checks import Kernels, cases_for, checks, on_device, split_picked, tensors
 
-TARGET = "cuda:sm_90"
+TARGET = "cuda:sm_90a"
 
 
 def keeps_wild_indices_in_bounds(kernels, name):
@@ -45,7 +45,7 @@ def picks_real_tokens_from_nan_logits(kernels, name):
 def all_checks():
     """Maps each line of input to its check and its case's name."""
     target = parse_target(TARGET)
-    with_indices = "take|history|embed|select|attend|store|group|spread|blend|adapt|positions"
+    with_indices = "take|history|embed|select|attend|both|store|group|spread|blend|adapt|positions"
     with_indices += "|bidirectional|pool"
     pairs = [
         *checks(target),

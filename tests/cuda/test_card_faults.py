@@ -12,7 +12,7 @@ STEP_LAUNCHES = 19
 
 
 def bundle(**options):
-    return exported(target="cuda:sm_90", weights="q8", **options)
+    return exported(target="cuda:sm_90a", weights="q8", **options)
 
 
 def run(*options, vmfb=None):

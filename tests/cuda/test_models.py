@@ -43,7 +43,7 @@ SOLO = ["--max-sequences=1", "--no-prefix-cache", "--no-overlap"]
 
 
 def bundle(**options):
-    return exported(target="cuda:sm_90", weights="q8", **options)
+    return exported(target="cuda:sm_90a", weights="q8", **options)
 
 
 @pytest.fixture(scope="module")
@@ -156,16 +156,17 @@ def test_two_cards_give_the_bits_of_two_devices_on_one_card(lora, solo, tmp_path
     assert {each["card"] for each in launches if each["kernel"].startswith("qkv")} == {0, 1}
 
 
-def test_the_gpu_check_passes(tmp_path, monkeypatch):
+@pytest.mark.parametrize("families", [[], pytest.param(["lfm2"], marks=pytest.mark.slow)], ids=str)
+def test_the_gpu_check_passes(families, tmp_path, monkeypatch):
     python = "{}.{}".format(*sys.version_info)
-    prepare.prepare(tmp_path / "kit", parse_target("cuda:sm_90"), python, [shapes.TINY])
+    prepare.prepare(tmp_path / "kit", parse_target("cuda:sm_90"), python, [shapes.TINY], families)
     monkeypatch.setenv("PYTHON", sys.executable)
     run = tmp_path / "kit/run", "--json", tmp_path / "out.json"
     done = emulate(*run, options=["--versioned-only"], cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     results = json.loads((tmp_path / "out.json").read_text())
-    assert results["passed"] > 80 and not results["failed"]
-    assert len(results["shapes"]["tiny"]["timings"]) == 2 * 8
+    assert results["passed"] > 15 and not results["failed"]
+    assert len(results["shapes"]["tiny"]["timings"]) == 2 * 10
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ known_answer.check_once = lambda *_: None
 
 
 def bundle():
-    return exported(target="cuda:sm_90", weights="q8")
+    return exported(target="cuda:sm_90a", weights="q8")
 
 
 def logged(log, script, *options):
@@ -40,7 +40,7 @@ with Engine.load(sys.argv[1], pages=1024, **{options}) as engine:
 
 
 @pytest.mark.parametrize(
-    ("num_rows", "launches_a_layer", "other_launches"), [(1, 7, 7), (128, 10, 8)]
+    ("num_rows", "launches_a_layer", "other_launches"), [(1, 7, 7), (128, 14, 9)]
 )
 def test_a_steady_step_is_one_submission_and_one_wait(
     num_rows, launches_a_layer, other_launches, tmp_path
@@ -92,7 +92,7 @@ try:
 except SharkrunError as error:
     print(error, threading.active_count())
 """
-    split = exported(target="cuda:sm_90", weights="q8", tensor_parallel=2)
+    split = exported(target="cuda:sm_90a", weights="q8", tensor_parallel=2)
     options = "--no-kernels", "--cards=2"
     done = emulate(sys.executable, "-c", START + script, split, options=options)
     assert "host pages do not fit" in done.stdout and done.stdout.endswith(" 1\n"), done.stderr

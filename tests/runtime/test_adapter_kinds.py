@@ -171,7 +171,7 @@ def test_the_emulated_card_equals_peft(options, tolerance):
     models, lora = save_kinds(tiny_checkpoint()[1], SOME_KINDS)
     lines = "".join(json.dumps({"prompt": PROMPT, "adapter": name}) + "\n" for name in models)
     flags = [f"--lora={name}={folder}" for name, folder in lora.items()]
-    flags += ["--vmfb", exported(target="cuda:sm_90", **options), "--prompts=-", "--json"]
+    flags += ["--vmfb", exported(target="cuda:sm_90a", **options), "--prompts=-", "--json"]
     flags += ["--max-tokens=3", "--ignore-eos", "--temperature=1", "--seed=3", "--logprobs=0"]
 
     def run(*more):

@@ -148,7 +148,7 @@ def test_software_vulkan_gets_a_remark_in_that_line(machine):
         ({"pci": [INTEL_GPU], "vulkan": [LLVMPIPE]}, "the vulkan driver finds no card", CPU),
         ({"vulkan": [IRIS]}, "vulkan://0 (Iris): it has no memory of its own", CPU),
         ({"cuda": [K80]}, "cuda://0 (K80): it is a sm_37", CPU),
-        ({"cuda": [K80, H100]}, "cuda://0 (K80): it is a sm_37", "cuda:sm_90"),
+        ({"cuda": [K80, H100]}, "cuda://0 (K80): it is a sm_37", "cuda:sm_90a"),
         ({"hip": [RX_6800_ON_HIP], "vulkan": [RX_6800_ON_VULKAN]}, "gfx1030", "vulkan:generic"),
     ],
 )
@@ -162,7 +162,7 @@ def test_auto_says_why_it_passes_over_a_card(machine, described, reason, target)
 
 def test_auto_looks_no_further_than_the_card_that_it_takes(machine):
     machine([NVIDIA_GPU, INTEL_GPU], cuda=[H100], vulkan=[IRIS])
-    assert explain_auto() == ["Chose cuda:sm_90, for cuda://0 (H100)"]
+    assert explain_auto() == ["Chose cuda:sm_90a, for cuda://0 (H100)"]
 
 
 @pytest.mark.parametrize(
@@ -199,7 +199,7 @@ print(len(result.choices[0].token_ids))
 
 
 def test_a_worker_process_runs_on_a_card_that_has_only_the_versioned_library():
-    vmfb = exported(target="cuda:sm_90", weights="q8")
+    vmfb = exported(target="cuda:sm_90a", weights="q8")
     done = emulate(sys.executable, "-c", RUN_IN_WORKER, vmfb, options=["--versioned-only"])
     assert (done.returncode, done.stdout) == (0, "2\n"), done.stderr
 
@@ -214,7 +214,7 @@ print(*explain_auto(), gpu_memory.budget(next(gpus.detected())).free, sep="\\n")
 @pytest.mark.parametrize(
     ("options", "said"),
     [
-        (["--versioned-only"], "Chose cuda:sm_90, for cuda://0"),
+        (["--versioned-only"], "Chose cuda:sm_90a, for cuda://0"),
         (["--hip"], "Chose hip:gfx"),
         (["--capability=5.2"], "it is a sm_52, and sharkrun needs sm_60 or later"),
     ],

@@ -161,12 +161,12 @@ def test_sharded_weights_rebuild_for_the_cpu_bit_for_bit(vmfb, tmp_path, monkeyp
 @pytest.mark.slow  # The default run has it on the emulated card.
 def test_the_gpu_check_passes(gpu, tmp_path):
     python = "{}.{}".format(*sys.version_info)
-    prepare.prepare(tmp_path / "kit", parse_target("vulkan"), python, [shapes.TINY])
+    prepare.prepare(tmp_path / "kit", parse_target("vulkan"), python, [shapes.TINY], [])
     command = [tmp_path / "kit/run", "--json", tmp_path / "out.json"]
     subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, cwd=tmp_path, check=True)
     results = json.loads((tmp_path / "out.json").read_text())
     assert results["passed"] > 30 and not results["failed"]
-    assert len(results["shapes"]["tiny"]["timings"]) == 2 * 8
+    assert len(results["shapes"]["tiny"]["timings"]) == 2 * 10
 
 
 @pytest.mark.slow

@@ -25,6 +25,8 @@ typedef unsigned __int128 u128;
   OP1("abs.s" #N, s##N, s##N, a < 0 ? -a : a)                                 \
   OP2("min.u" #N, u##N, u##N, u##N, MIN(a, b))                                \
   OP2("min.s" #N, s##N, s##N, s##N, MIN(a, b))                                \
+  OP2("min.relu.s" #N, s##N, s##N, s##N, MAX(MIN(a, b), 0))                   \
+  OP2("max.relu.s" #N, s##N, s##N, s##N, MAX(MAX(a, b), 0))                   \
   OP2("max.u" #N, u##N, u##N, u##N, MAX(a, b))                                \
   OP2("max.s" #N, s##N, s##N, s##N, MAX(a, b))                                \
   OP2("and.b" #N, u##N, u##N, u##N, a & b)                                    \

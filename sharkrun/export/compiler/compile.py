@@ -25,9 +25,19 @@ def compile_module(source: bytes, target: Target, extra_flags: Sequence[str] = (
     """Compiles MLIR to a VMFB."""
     try:
         flags = [*_FLAGS, *target.compiler_flags(), *extra_flags]
-        return bytes(compile_str(source, extra_args=flags))
+        vmfb = bytes(compile_str(source, extra_args=flags))
     except CompilerToolError as error:
         reason = re.search(r"error: (.{1,200})", str(error))
         raise SharkrunError(
             f"IREE cannot compile for {target}: {reason[1] if reason else 'it gave no reason'}"
         ) from error
+    return _without_read_only_loads(vmfb) if target.is_hopper else vmfb
+
+
+def _without_read_only_loads(vmfb: bytes) -> bytes:
+    """Makes each `ld.global.nc` in the PTX a plain load, padded to the same length.
+
+    `.nc` promises that nothing writes the memory while the kernel runs. That is false of a kernel
+    that starts early, and ptxas would be free to move the load ahead of the kernel's wait.
+    """
+    return re.sub(rb"ld\.global\.nc(\.\S+)", rb"ld.global\1   ", vmfb)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from sharkrun.errors import SharkrunError, require_known
 from sharkrun.export.compiler.targets import EMULATIONS, INSTRUCTION_SETS, Target
 from sharkrun.runtime.devices import gpus, vulkan
-from sharkrun.runtime.devices.cuda import OLDEST, capability, ptx_level
+from sharkrun.runtime.devices.cuda import HOPPER, OLDEST, capability, ptx_level
 from sharkrun.system import cpu
 
 
@@ -25,7 +25,8 @@ _CUDA = {
     "sm_75": "t4 rtx2080 turing",
     "sm_86": "a10 a40 a6000 rtx3060 rtx3070 rtx3080 rtx3090",
     "sm_89": "l4 l40 l40s rtx4060 rtx4070 rtx4080 rtx4090 ada",
-    "sm_90": "sm_90a h100 h200 h800 h20 gh200 hopper",
+    "sm_90": "",
+    HOPPER: "h100 h200 h800 h20 gh200 hopper",
     "sm_100": "b200 blackwell",
     "sm_120": "rtx5070 rtx5080 rtx5090",
 } | dict.fromkeys(("sm_60", "sm_61", "sm_72", "sm_87", "sm_103", "sm_110", "sm_121"), "")
@@ -89,7 +90,7 @@ def parse_target(text: str, find: Callable[[], Iterable[gpus.Card]] = gpus.detec
         )
     names = {_normalised(name): architecture for name, architecture in _GPUS[family].items()}
     if not variant and family in ("cuda", "hip"):
-        found = (card.architecture for card in find() if card.family == family)
+        found = (_best_variant(card) for card in find() if card.family == family)
         variant = next((each for each in found if each in _GPUS[family]), "")
     if not variant and family == "vulkan":
         # A software renderer says nothing about the card that the bundle is meant for.
@@ -104,9 +105,13 @@ def parse_target(text: str, find: Callable[[], Iterable[gpus.Card]] = gpus.detec
     return Target(family, names[_normalised(variant)] if variant else next(iter(names.values())))
 
 
+def _best_variant(card: gpus.Card) -> str:
+    return HOPPER if card.family == "cuda" and card.runs(HOPPER) else card.architecture
+
+
 def _for_card(card: gpus.Card) -> Target:
     if card.architecture in _GPUS[card.family]:
-        return Target(card.family, card.architecture)
+        return Target(card.family, _best_variant(card))
     return Target(card.family, f"sm_{ptx_level(card.architecture)}")  # An NVIDIA card, unlisted.
 
 

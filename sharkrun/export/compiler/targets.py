@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 
+from sharkrun.bundle.signature import FEW_TOKENS
 from sharkrun.runtime.devices import cuda, vulkan
 from sharkrun.system import cpu
 
@@ -114,6 +115,15 @@ _VULKAN_DEVICE = (
 )
 _VULKAN_BASELINE = "compute = fp32|int32, storage = b32, subgroup = none"  # No optional feature.
 _VULKAN_SUBGROUP = "compute = fp32|int32|int16|int8, storage = b32|b16|b8, subgroup = shuffle"
+# IREE knows no NVIDIA architecture past sm_89, so we describe this one.
+_HOPPER_DEVICE = (
+    '#hal.device.target<"cuda", %s[#hal.executable.target<"cuda", "cuda-nvptx-fb", '
+    '{iree_codegen.target_info = #iree_gpu.target<arch = "sm_90a", features = "+ptx80", '
+    "wgp = <compute = fp32|fp16|int64|int32|int16|int8, storage = b64|b32|b16|b8, "
+    "subgroup = shuffle, subgroup_size_choices = [32], max_workgroup_sizes = [1024, 1024, 64], "
+    "max_thread_count_per_workgroup = 1024, max_workgroup_memory_bytes = 232448, "
+    "max_workgroup_counts = [2147483647, 65535, 65535]>>}>]>"
+)
 _AMD_MATRIX = {"gfx9": "mfma", "gfx11": "wmma3", "gfx12": "wmma4"}
 
 
@@ -147,6 +157,20 @@ class Target:
         return 32 if self.family in ("cuda", "hip") else 0
 
     @property
+    def is_hopper(self) -> bool:
+        """Whether its kernels have `wgmma`, and may start before the one ahead has ended."""
+        return self.variant == cuda.HOPPER
+
+    @property
+    def has_cuda_tensor_cores(self) -> bool:
+        return self.family == "cuda" and self.matrix_instruction is not None
+
+    @property
+    def decode_tokens(self) -> int:
+        """The most tokens for which a GPU's `decode` is faster than its `prefill`."""
+        return 4 if self.has_cuda_tensor_cores else FEW_TOKENS
+
+    @property
     def max_buffer_bytes(self) -> int:
         """The largest buffer that every card of this target can bind, or 0 for no limit."""
         return {"vulkan": 1 << 27, "metal": 1 << 30}.get(self.family, 0)
@@ -176,6 +200,8 @@ class Target:
         ]
         if self.family == "cuda":
             flags.append(f"--iree-cuda-target=sm_{cuda.ptx_level(self.variant)}")
+            # No two kernels are concurrent, so a step's graph is one chain. Forks are slow to join.
+            flags.append("--iree-stream-partitioning-favor=debug")
         elif self.family == "hip":
             flags.append(f"--iree-rocm-target={self.variant}")
         elif self.family == "metal":
@@ -191,8 +217,10 @@ class Target:
 
     def _device(self, ordinal: int | None) -> str:
         """Describes a device to the compiler. `ordinal` is given if there are several."""
+        attributes = "" if ordinal is None else f"{{ordinal = {ordinal} : index}}, "
+        if self.is_hopper:
+            return _HOPPER_DEVICE % attributes
         if self.family == "vulkan":
-            attributes = "" if ordinal is None else f"{{ordinal = {ordinal} : index}}, "
             # An emulation keeps a copy of the registers in workgroup memory, which llvmpipe allows.
             workgroup_bytes = 1 << 17 if self.matrix_instruction else 1 << 15
             features = _VULKAN_SUBGROUP if self.shuffle_width else _VULKAN_BASELINE

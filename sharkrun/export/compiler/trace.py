@@ -19,7 +19,7 @@ from sharkrun.export.compiler.custom_ops import Launcher
 from sharkrun.export.compiler.program import EntryPoint
 from sharkrun.export.compiler.targets import Target
 from sharkrun.export.dtypes import DTYPES
-from sharkrun.export.kernels.generate import lower
+from sharkrun.export.kernels.lowering import lower
 from sharkrun.export.nn.exported import ExportedModel
 from sharkrun.export.nn.weighted import Weighted
 

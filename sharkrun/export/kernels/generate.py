@@ -1,7 +1,6 @@
-"""Picks an op's kernels for a target, and writes them out as MLIR.
+"""Writes a stage's kernel as MLIR. `lowering` turns each op into stages.
 
-`lower` turns an op into one or more stages, and `generate` writes a stage's kernel. It finds the
-function that emits the body in the tables below.
+The tables below have the function that emits each kernel's body.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,17 +34,21 @@ from sharkrun.export.kernels.cpu import matmul as cpu_matmul
 from sharkrun.export.kernels.cpu import probes as cpu_probes
 from sharkrun.export.kernels.cpu import store as cpu_store
 from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
+from sharkrun.export.kernels.cuda import attention as cuda_attention
+from sharkrun.export.kernels.cuda import decode_attention, gemm, gemm_tile
+from sharkrun.export.kernels.cuda import spans as cuda_spans
 from sharkrun.export.kernels.dsl.dispatch import Kernel, TensorType
 from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import Value
 from sharkrun.export.kernels.gpu import attention as gpu_attention
 from sharkrun.export.kernels.gpu import bidirectional as gpu_bidirectional
 from sharkrun.export.kernels.gpu import hadamard as gpu_hadamard
-from sharkrun.export.kernels.gpu import matmul as gpu_matmul
+from sharkrun.export.kernels.gpu import prepare, stream, tiled
 from sharkrun.export.kernels.gpu import probes as gpu_probes
 from sharkrun.export.kernels.gpu import selection as gpu_selection
 from sharkrun.export.kernels.gpu import store as gpu_store
 from sharkrun.export.kernels.gpu import weights as gpu_weights
+from sharkrun.export.kernels.gpu.slices import Slices
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 from sharkrun.export.ops import experts, tensor_parallel
 from sharkrun.export.ops.heads import ByHead, ByToken, MultiplyByHead
@@ -63,7 +66,8 @@ from sharkrun.export.ops.recurrent import MAX_COLUMNS
 from sharkrun.export.ops.reorder import Reorder
 
 ArgumentType = TensorType | type[int] | None  # None is an optional argument that is left out.
-Launch = Callable[[ops.Stage, Sequence[Any]], Any]
+
+_THREADS = 256  # In a GPU workgroup, unless its kernel says otherwise.
 
 
 def _cpu_project(workgroup: CpuWorkgroup, op: ops.Project, *buffers: Any) -> None:
@@ -81,11 +85,29 @@ def _cpu_spans(workgroup: CpuWorkgroup, stage: spans.Spans, *arguments: Any) -> 
 
 
 def _gpu_project(workgroup: GpuWorkgroup, op: ops.Project, *buffers: Any) -> None:
-    gpu_matmul.stream(workgroup, Projection.of(op, *buffers))
+    stream.stream(workgroup, Projection.of(op, *buffers))
 
 
-def _gpu_tiled(workgroup: GpuWorkgroup, stage: gpu_matmul.Tiled, *buffers: Any) -> None:
-    gpu_matmul.tiled(workgroup, Projection.of(stage.op, *buffers))
+def _gpu_tiled(workgroup: GpuWorkgroup, stage: tiled.Tiled, *buffers: Any) -> None:
+    tiled.tiled(workgroup, Projection.of(stage.op, *buffers))
+
+
+def _gemm(workgroup: GpuWorkgroup, stage: gemm.Gemm, *buffers: Any) -> None:
+    gemm.gemm(workgroup, Projection.of(stage.op, *buffers), None)
+
+
+def _split_gemm(workgroup: GpuWorkgroup, stage: gemm.SplitGemm, *buffers: Any) -> None:
+    *others, slice_sums = buffers
+    gemm.gemm(workgroup, Projection.of(stage.op, *others), slice_sums)
+
+
+def _add_slices(workgroup: GpuWorkgroup, stage: gemm.AddSlices, *buffers: Any) -> None:
+    out, slice_sums, *others = buffers
+    gemm.add_slices(workgroup, Projection.of(stage.op, *others, out), slice_sums)
+
+
+def _gpu_store(workgroup: GpuWorkgroup, stage: gpu_store.Store, *arguments: Any) -> None:
+    gpu_store.rotate_and_store(workgroup, stage.op, *arguments)
 
 
 # Each function takes the workgroup, the stage, its arguments and then its results.
@@ -137,10 +159,17 @@ _CPU: _Kernels = _SHARED | {
 _GPU: _Kernels = _SHARED | {
     ops.Embed: gpu_weights.embed,
     ops.Project: _gpu_project,
-    gpu_matmul.Prepare: gpu_matmul.prepare,
-    gpu_matmul.Tiled: _gpu_tiled,
+    prepare.Prepare: prepare.prepare,
+    tiled.Tiled: _gpu_tiled,
+    gemm.Gemm: _gemm,
+    gemm.SplitGemm: _split_gemm,
+    gemm.AddSlices: _add_slices,
+    decode_attention.DecodeAttention: decode_attention.attend,
     ops.RotateAndStore: gpu_store.rotate_and_store,
+    gpu_store.Store: _gpu_store,
     ops.Attend: gpu_attention.attend,
+    cuda_attention.TileAttention: cuda_attention.attend,
+    cuda_attention.MergeSpans: cuda_attention.merge_spans,
     spans.Spans: gpu_attention.spans,
     ops.AttendBidirectional: gpu_bidirectional.attend,
     gpu_selection.SelectScan: gpu_selection.scan,
@@ -150,24 +179,6 @@ _GPU: _Kernels = _SHARED | {
     Read: gpu_probes.read,
     Multiply: gpu_probes.multiply,
 }
-
-
-def lower(
-    target: Target, entry_point: str, launch: Launch, op: ops.Op, given: Sequence[Any]
-) -> Any:
-    """Launches the stages of an op. A GPU's `decode` is tuned for few rows, `prefill` for many."""
-    if isinstance(op, ops.Project) and entry_point == "prefill" and not target.isa:
-        x, norm_weight, *rest = given
-        slices = gpu_matmul.Slices(op.matrix, target)
-        prepared = launch(gpu_matmul.Prepare(op, slices.row_words), (x, norm_weight))
-        return launch(gpu_matmul.Tiled(op), (prepared, None, *rest))
-    if isinstance(op, ops.Attend) and op.one_token_rows:
-        q, cache, rows, layer, sinks = given
-        states, cache = launch(spans.Spans(op), (q, cache, rows, layer))
-        return launch(spans.Merge(op), (states, rows, sinks)), cache
-    if isinstance(op, ops.Select) and not target.isa:
-        return gpu_selection.lower(launch, given)
-    return launch(op, given)
 
 
 def generate(name: str, stage: ops.Stage, kinds: Sequence[ArgumentType], target: Target) -> str:
@@ -200,10 +211,24 @@ def _declare(kernel: Kernel, kind: ArgumentType) -> Buffer | Value | None:
 def _num_threads(stage: ops.Stage, target: Target) -> int:
     if isinstance(stage, ops.Attend | spans.Spans | spans.Merge):
         return gpu_attention.THREADS
+    if isinstance(stage, cuda_attention.TileAttention | decode_attention.DecodeAttention):
+        return cuda_spans.THREADS
+    if isinstance(stage, cuda_attention.MergeSpans):
+        return cuda_attention.MERGE_THREADS
+    if isinstance(stage, ops.Project):
+        return Slices(stage.matrix, target).threads
+    if isinstance(stage, prepare.Prepare):  # A norm's order of sums depends on it.
+        return Slices(stage.op.matrix, target).threads
+    if isinstance(stage, tiled.Tiled):
+        return tiled.THREADS
+    if isinstance(stage, gemm.Gemm):
+        return gemm_tile.THREADS
+    if isinstance(stage, ops.RotateAndStore | gpu_store.Store):
+        return gpu_store.THREADS
     if isinstance(stage, ops.AttendBidirectional):
         return gpu_bidirectional.THREADS
     if isinstance(stage, ops.Recur):
         return MAX_COLUMNS
     if isinstance(stage, gpu_selection.STAGES):
         return gpu_selection.THREADS
-    return gpu_matmul.THREADS
+    return _THREADS

@@ -56,20 +56,23 @@ class PagedMixer(Mixer):
         paging, rows, buffer, layer = self._pages(context)
         is_rotated = context.token_angles is not None  # The mixer has done it itself.
         angles = context.rotary.table(self.rope) if self.rope and not is_rotated else None
-        store = ops.RotateAndStore(paging, self.num_heads, context.one_token_rows)
-        queries, context.cache[buffer] = store(qkv, context.cache[buffer], rows, layer, angles)
-        return self.attend_to_cache(queries, context, sinks)
+        both = ops.StoreAndAttend(self._attend_op(paging, context))
+        output, context.cache[buffer] = both(qkv, context.cache[buffer], rows, layer, angles, sinks)
+        return output
 
     def attend_to_cache(
         self, queries: Tensor, context: ForwardContext, sinks: Tensor | None = None
     ) -> Tensor:
         """Gives [tokens, heads * head_dim], for queries that have been rotated."""
         paging, rows, buffer, layer = self._pages(context)
-        sees_ahead = self.sees_ahead and context.images is not None
-        settings = self.window, self.scale, self.softcap, sees_ahead
-        attend = ops.Attend(paging, self.num_heads, context.one_token_rows, *settings)
+        attend = self._attend_op(paging, context)
         output, context.cache[buffer] = attend(queries, context.cache[buffer], rows, layer, sinks)
         return output
+
+    def _attend_op(self, paging: ops.Paging, context: ForwardContext) -> ops.Attend:
+        sees_ahead = self.sees_ahead and context.images is not None
+        settings = self.window, self.scale, self.softcap, sees_ahead
+        return ops.Attend(paging, self.num_heads, context.one_token_rows, *settings)
 
     def _pages(self, context: ForwardContext) -> tuple[ops.Paging, Tensor | None, int, int]:
         """Gives its location, with the page tables of its pool."""

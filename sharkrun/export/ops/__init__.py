@@ -4,7 +4,7 @@ Calling an op runs `eager`, except during export, when it stands for a generated
 Activations are f32 [tokens, width]. `sharkrun.bundle.signature` lays out the i32 arguments.
 """
 
-from sharkrun.export.ops.attention import Attend, CacheOp, Paging, RotateAndStore
+from sharkrun.export.ops.attention import Attend, CacheOp, Paging, RotateAndStore, StoreAndAttend
 from sharkrun.export.ops.base import Op, RowWise, Shapes, Stage, tracer
 from sharkrun.export.ops.bidirectional import AttendBidirectional
 from sharkrun.export.ops.history import StoreTokens
@@ -40,6 +40,7 @@ __all__ = [
     "Shapes",
     "Stage",
     "StateLayout",
+    "StoreAndAttend",
     "StoreTokens",
     "Take",
     "tracer",

@@ -229,3 +229,32 @@ class Attend(CacheOp):
             weights = scores.softmax(-1)[..., : len(seen)]
             outputs.append(torch.einsum("hgtp,phd->thgd", weights, values).flatten(1))
         return torch.cat(outputs), cache
+
+
+@dataclass(frozen=True)
+class StoreAndAttend(Op):
+    """`RotateAndStore` and then `Attend`, which some GPUs do in one kernel when they decode."""
+
+    attend: Attend
+
+    passes_on = 1
+
+    @property
+    def store(self) -> RotateAndStore:
+        return RotateAndStore(self.attend.paging, self.attend.num_heads, self.attend.one_token_rows)
+
+    def results(self, *arguments: Any) -> Shapes:
+        return self.attend.results(*arguments)
+
+    def eager(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        rows: Tensor,
+        layer: int,
+        angles: Tensor | None,
+        sinks: Tensor | None,
+    ) -> Any:
+        """While a model is being traced, this traces the two ops."""
+        q, cache = self.store(qkv, cache, rows, layer, angles)
+        return self.attend(q, cache, rows, layer, sinks)

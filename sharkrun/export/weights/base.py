@@ -19,12 +19,12 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from sharkrun.export.kernels.dsl.values import I32, INDEX, Value
+from sharkrun.export.kernels.dsl.values import INDEX, Value
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
@@ -37,6 +37,15 @@ TILE = 16  # Output columns in a tile.
 BLOCK = 32  # Inputs in a block, unless a format says otherwise.
 CHUNK = 32  # Inputs of a row that a CPU rounds together. A block is a whole number of chunks.
 RUN = 16  # Consecutive inputs of one column that a GPU thread loads and unpacks together.
+
+
+class Read(Protocol):
+    """Emits a load of 1, 2 or 4 words on a GPU, from an index that is a multiple of that.
+
+    Columns that are `period` apart read the same words.
+    """
+
+    def __call__(self, words: Buffer, at: Value, count: int, period: int = TILE) -> list[Value]: ...
 
 
 class TileColumn(NamedTuple):
@@ -124,20 +133,18 @@ class WeightFormat(ABC):
         """How many words `gpu_load` gives."""
         return RUN * self.gpu_field_bits // 32
 
-    def gpu_load(self, workgroup: GpuWorkgroup, source: TileColumn, run: Value) -> list[Value]:
-        """Emits the loads of a column's `run`th run. Only this format interprets the words."""
+    def gpu_load(self, read: Read, source: TileColumn, run: Value) -> list[Value]:
+        """Emits the reads of a column's `run`th run. Only this format interprets the words.
+
+        Kernels may hold the words that `read` gives, and call this again to replay them.
+        """
         num_words = RUN * self.gpu_field_bits // 32
         first_word = run * num_words  # Counted along the column.
         in_tile = first_word // 4 * (4 * TILE) + source.column * 4 + first_word % 4
-
-        lanes = min(num_words, 4)
-        vectors = workgroup.kernel.view(source.words, I32 * lanes)
-        tile_vectors = source.num_blocks * self.block_words // lanes
-        start = (source.tile * tile_vectors + in_tile // lanes).to(INDEX)
-        words = []
-        for load in range(num_words // lanes):
-            words += vectors[start + load * TILE].elements()
-        return words
+        start = source.tile.to(INDEX) * (source.num_blocks * self.block_words) + in_tile.to(INDEX)
+        count = min(num_words, 4)
+        offsets = range(0, num_words * TILE, count * TILE)
+        return [word for offset in offsets for word in read(source.words, start + offset, count)]
 
     @abstractmethod
     def gpu_floats(self, workgroup: GpuWorkgroup, loaded: Words) -> list[Value]:

@@ -40,6 +40,7 @@ from sharkrun.export.weights import halves, numbers, readers
 from sharkrun.export.weights.base import (
     BLOCK,
     CHUNK,
+    Read,
     TileColumn,
     WeightFormat,
     as_words,
@@ -326,9 +327,9 @@ class QuantisedFormat(WeightFormat):
     def gpu_run_words(self) -> int:
         return super().gpu_run_words + self.layout.gpu_extra_words
 
-    def gpu_load(self, workgroup: GpuWorkgroup, source: TileColumn, run: Value) -> list[Value]:
-        low_bits = super().gpu_load(workgroup, source, run)
-        return [*low_bits, *readers.gpu_load_extras(self.layout, source, run)]
+    def gpu_load(self, read: Read, source: TileColumn, run: Value) -> list[Value]:
+        low_bits = super().gpu_load(read, source, run)
+        return [*low_bits, *readers.gpu_load_extras(self.layout, read, source, run)]
 
     def gpu_floats(self, workgroup: GpuWorkgroup, loaded: Words) -> list[Value]:
         return readers.GpuRun(self.layout, loaded).floats(workgroup, self)

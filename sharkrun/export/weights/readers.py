@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sharkrun.export.kernels.dsl.values import I8, I16, I32, INDEX, Size, Value
 from sharkrun.export.weights import numbers
-from sharkrun.export.weights.base import CHUNK, RUN, TILE, TileColumn
+from sharkrun.export.weights.base import CHUNK, RUN, TILE, Read, TileColumn
 
 if TYPE_CHECKING:
     from sharkrun.export.kernels.cpu.workgroup import CpuWorkgroup
@@ -215,7 +215,7 @@ def cpu_gather(
     return _weight(format, workgroup, field, terms)
 
 
-def gpu_load_extras(layout: CodeLayout, source: TileColumn, run: Value) -> list[Value]:
+def gpu_load_extras(layout: CodeLayout, read: Read, source: TileColumn, run: Value) -> list[Value]:
     """Emits the loads of what a run has besides its low bits, each shifted to the lowest bits.
 
     Those are its block's terms, its group's multipliers, and its high bits.
@@ -226,14 +226,15 @@ def gpu_load_extras(layout: CodeLayout, source: TileColumn, run: Value) -> list[
     block_from_end = run // (layout.block_size // RUN) - source.num_blocks
     block_start = tile_words + block_from_end * extra_words
 
-    def load(in_tile: Value) -> Value:
-        return source.words[source.tile.to(INDEX) * tile_words + in_tile.to(INDEX)]
+    def load(in_tile: Value, period: int = TILE) -> Value:
+        at = source.tile.to(INDEX) * tile_words + in_tile.to(INDEX)
+        return read(source.words, at, 1, period)[0]
 
     words = []
     for term, kind in enumerate(layout.term_types):
         bits = numbers.bits_of(kind)
         num_words = TILE * bits // 32
-        word = load(block_start + layout.term_start(term) + column % num_words)
+        word = load(block_start + layout.term_start(term) + column % num_words, num_words)
         words.append(word >> (column // num_words * bits))
     if not layout.low_start:
         return words

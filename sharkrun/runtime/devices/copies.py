@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import iree.runtime as iree
 import numpy as np
 from numpy.typing import NDArray
 
@@ -67,7 +66,7 @@ class Copier:
 
     def _submit(self, pairs: Sequence[tuple[Span, Span]]) -> None:
         hal = self._device.hal
-        commands = iree.HalCommandBuffer(hal)
+        commands = self._device.new_copies()
         for (source, start, size), (destination, offset, _) in pairs:
             commands.copy(
                 source.view.get_buffer(), destination.view.get_buffer(), start, offset, size

@@ -8,6 +8,7 @@ from functools import partial
 LIBRARY = "libcuda.so.1"  # The driver's own name. `libcuda.so` may be missing, or a stub.
 OLDEST = 60  # The first compute capability that we compile for.
 TENSOR_CORES = 80  # The first compute capability that has our matrix instruction.
+HOPPER = "sm_90a"  # Has instructions that no other GPU has, later ones included.
 
 
 def capability(architecture: str) -> int:
@@ -16,8 +17,15 @@ def capability(architecture: str) -> int:
 
 
 def ptx_level(architecture: str) -> int:
-    """Returns the compute capability to compile for. IREE knows none past 89, and we need none."""
+    """Returns the compute capability that portable PTX for an architecture is compiled for."""
     return TENSOR_CORES if capability(architecture) >= TENSOR_CORES else OLDEST
+
+
+def runs(gpu: str, compiled_for: str) -> bool:
+    """Says whether a GPU of one architecture can run what was compiled for another."""
+    if compiled_for == HOPPER:
+        return capability(gpu) == capability(HOPPER)
+    return capability(gpu) >= ptx_level(compiled_for)
 
 
 def context_setter() -> Callable[[], object]:

@@ -103,6 +103,18 @@ class Device:
         """The timeline semaphore, which reaches each submission's number when that ends."""
         return self._handles[2]
 
+    def binding_capacity(self, as_graph: bool) -> int:
+        """Returns the capacity to create a command buffer with.
+
+        On CUDA, one with no room for indirect bindings is a graph, which is slow to build and quick
+        to replay. Any other is issued to the stream, command by command.
+        """
+        return int(self.driver == "cuda" and not as_graph)
+
+    def new_copies(self) -> iree.HalCommandBuffer:
+        """Creates a command buffer for copies that are submitted once."""
+        return iree.HalCommandBuffer(self.hal, self.binding_capacity(as_graph=False))
+
     def submit(
         self, commands: iree.HalCommandBuffer, after: Sequence[tuple["Device", int]] = ()
     ) -> int:

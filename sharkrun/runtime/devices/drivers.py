@@ -3,7 +3,8 @@
 IREE opens `libcuda.so` and `libamdhip64.so`. Those names belong to development packages: many
 machines have only the versioned library, and the CUDA toolkit's `libcuda.so` is a stub. So we first
 load an alias: an empty library that has IREE's name as its SONAME, and depends on the real one.
-The loader then answers IREE with the alias, and finds each symbol in the dependency.
+The loader then answers IREE with the alias, and finds each symbol in the dependency. The one
+exception is CUDA's `cuGetProcAddress`, for which see `cuda_graphs`.
 """
 
 import ctypes
@@ -11,11 +12,13 @@ import functools
 import os
 import struct
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import iree.runtime as iree
 
-from sharkrun.runtime.devices import cuda
+from sharkrun.runtime.devices import cuda, cuda_graphs
 from sharkrun.system import cpu
 from sharkrun.system.descriptors import memory_file
 
@@ -28,7 +31,9 @@ _ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
 _ELF_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
 _DYNAMIC_ENTRY = struct.Struct("<QQ")
-_SYMBOL_SIZE = 24
+_SYMBOL = struct.Struct("<IBBHQQ")
+_GLOBAL_FUNCTION = 0x12
+_SHN_ABS = 0xFFF1
 _ET_DYN = 3
 _PT_LOAD = 1
 _PT_DYNAMIC = 2
@@ -55,6 +60,8 @@ def open_driver(name: str) -> iree.HalDriver:
     user_chose_library = name == "hip" and os.environ.get("IREE_HIP_DYLIB_PATH")
     if name in _LIBRARIES and sys.platform == "linux" and not user_chose_library:
         _load_library(name)
+    if name == "cuda":
+        iree.flags.parse_flags("--cuda_use_streams=false")  # See `Device.binding_capacity`.
     return iree._binding.create_hal_driver(name)  # noqa: SLF001, RUF100 (`get_driver` caches)
 
 
@@ -70,8 +77,11 @@ def _load_library(driver: str) -> None:
                 raise RuntimeError(f"cannot load {library}: {error}") from error
             continue
         if library != wanted:
+            replaced = {}
+            if driver == "cuda":
+                replaced["cuGetProcAddress"] = cuda_graphs.get_proc_address()
             with suppress(OSError):  # With no /proc, say. IREE then looks for its own name.
-                _load_from_memory(alias_library(wanted, library, cpu.architecture()))
+                _load_from_memory(alias_library(wanted, library, cpu.architecture(), replaced))
         return
     raise NotInstalledError(f"{candidates[0]} is not on the library path")
 
@@ -83,16 +93,25 @@ def _load_from_memory(library: bytes) -> None:
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
 
 
-def alias_library(name: str, dependency: str, architecture: str) -> bytes:
-    """Builds a 64-bit ELF library with this SONAME, one dependency, and no code or symbols.
+def alias_library(
+    name: str, dependency: str, architecture: str, functions: Mapping[str, Any] | None = None
+) -> bytes:
+    """Builds a 64-bit ELF library with this SONAME, one dependency, and no code.
 
-    It is one segment: the headers, a null symbol, a hash table, the strings, the dynamic section.
+    Its only symbols are the absolute addresses of these C functions of this process. It is one
+    segment: the headers, the symbols, a hash table, the strings, the dynamic section.
     """
     num_segments = 3
-    symbols = bytes(_SYMBOL_SIZE)
-    hashes = struct.pack("<4I", 1, 1, 0, 0)  # One bucket and one chain, both empty.
+    symbols = bytes(_SYMBOL.size)  # The first is null.
     strings = f"\0{name}\0{dependency}\0".encode()
-    strings += bytes(-len(strings) % 8)
+    for symbol, function in (functions or {}).items():
+        address = ctypes.cast(function, ctypes.c_void_p).value
+        symbols += _SYMBOL.pack(len(strings), _GLOBAL_FUNCTION, 0, _SHN_ABS, address, 0)
+        strings += f"{symbol}\0".encode()
+    # There is one bucket. It starts at the last symbol, and each symbol leads to the one before.
+    count = len(symbols) // _SYMBOL.size
+    hashes = struct.pack(f"<{3 + count}I", 1, count, count - 1, 0, *range(count - 1))
+    strings += bytes(-(len(hashes) + len(strings)) % 8)
     symbols_at = _ELF_HEADER.size + num_segments * _SEGMENT.size
     hashes_at = symbols_at + len(symbols)
     strings_at = hashes_at + len(hashes)
@@ -101,7 +120,7 @@ def alias_library(name: str, dependency: str, architecture: str) -> bytes:
         _DT_SONAME: 1,
         _DT_NEEDED: len(name) + 2,
         _DT_SYMTAB: symbols_at,
-        _DT_SYMENT: _SYMBOL_SIZE,
+        _DT_SYMENT: _SYMBOL.size,
         _DT_HASH: hashes_at,
         _DT_STRTAB: strings_at,
         _DT_STRSZ: len(strings),

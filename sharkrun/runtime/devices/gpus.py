@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sharkrun.errors import SharkrunError
-from sharkrun.runtime.devices import vulkan
-from sharkrun.runtime.devices.cuda import capability, ptx_level
+from sharkrun.runtime.devices import cuda, vulkan
 from sharkrun.runtime.devices.drivers import NotInstalledError, open_driver
 from sharkrun.system.iree_errors import IREE_ERRORS, reason
 
@@ -71,8 +70,8 @@ class Gpu:
 
     def runs(self, architecture: str) -> bool:
         """Says whether it can run code that was compiled for that architecture."""
-        if self.family == "cuda":  # PTX runs on any later GPU.
-            return capability(self.architecture) >= ptx_level(architecture)
+        if self.family == "cuda":
+            return cuda.runs(self.architecture, architecture)
         if self.family == "vulkan":
             return architecture != vulkan.SUBGROUP or self.architecture == architecture
         return self.family != "hip" or self.architecture == architecture

@@ -53,14 +53,18 @@ class Hal:
         known = [*self._references, *self._allocators]
         return self.devices[known.index(reference) % len(self.devices)]
 
-    def new_commands(self, device: Device) -> iree.HalCommandBuffer:
+    def new_commands(self, device: Device, as_graph: bool) -> iree.HalCommandBuffer:
         """Creates a command buffer that may be submitted many times."""
+        device.bind()
         reference = self._references[self.devices.index(device)]
-        settings = _REUSABLE, _TRANSFER_AND_DISPATCH, _ANY_QUEUE, 0
+        settings = _REUSABLE, _TRANSFER_AND_DISPATCH, _ANY_QUEUE, device.binding_capacity(as_graph)
         return self.call("command_buffer.create", reference, *settings).deref(iree.HalCommandBuffer)
 
     def barrier(self, commands: iree.HalCommandBuffer) -> None:
-        """Records a barrier: later commands start when the earlier ones have ended."""
+        """Records a barrier: later commands start when the earlier ones have ended.
+
+        Never record two in a row. In a CUDA graph, the second would cut off all that came before.
+        """
         name = "command_buffer.execution_barrier"
         self.call(name, commands.ref, _EARLIER_STAGES, _LATER_STAGES, 0)
 

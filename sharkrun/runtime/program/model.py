@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 
-from sharkrun.bundle.signature import BAND, FEW_TOKENS, SPAN
+from sharkrun.bundle.signature import BAND, SPAN
 from sharkrun.runtime.devices.device import DeviceArray
 from sharkrun.runtime.program import batch
 from sharkrun.runtime.program.batch import Batch, BatchShape, TableSpec
@@ -28,12 +28,13 @@ class Model:
     One thread launches them. It or one other thread waits for them, in the same order.
     """
 
-    def __init__(self, module: Module, spec: TableSpec, page_size: int) -> None:
+    def __init__(self, module: Module, spec: TableSpec, page_size: int, decode_tokens: int) -> None:
         self.module = module
         self.device = module.devices[0]
         self.seconds = 0.0  # The total time with a step launched and not yet seen to end.
         self._spec = spec
         self._page_size = page_size
+        self._decode_tokens = decode_tokens
         # Page tables are padded to whole spans of attention. That adds no work, and a step's shape
         # changes less often.
         self._pages_per_span = max(SPAN // page_size, 1)
@@ -54,7 +55,7 @@ class Model:
 
         A device that is listed twice has its bytes counted the first time.
         """
-        num_decodes = min(FEW_TOKENS, token_budget)
+        num_decodes = min(self._decode_tokens, token_budget)
         num_pages = -(-max_context // self._page_size)
         num_pages += -num_pages % self._pages_per_span
         keys = [
@@ -91,7 +92,7 @@ class Model:
         """
         rows = task.rows
         num_tokens = sum([len(row.tokens) for row in rows])
-        is_decode = num_tokens == len(rows) if self.device.is_cpu else num_tokens <= FEW_TOKENS
+        is_decode = num_tokens <= (len(rows) if self.device.is_cpu else self._decode_tokens)
         is_decode = is_decode and not (self._spec.pools or has_image_tokens(task))
         features = self.tower.features if self.tower and not is_decode else None
         splits_rows = is_decode and num_tokens > len(rows)

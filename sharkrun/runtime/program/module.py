@@ -6,6 +6,7 @@ points a few of those imports at `_Imports`, which passes each call on unless a 
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,9 +14,10 @@ import iree.runtime as iree
 
 from sharkrun.bundle.signature import PARAMETER_SCOPE
 from sharkrun.errors import SharkrunError
+from sharkrun.runtime.devices import cuda_graphs
 from sharkrun.runtime.devices.device import Device, DeviceArray
 from sharkrun.runtime.program.hal import Hal, invoke
-from sharkrun.runtime.program.recording import Recorder
+from sharkrun.runtime.program.recording import Recorder, Submission
 from sharkrun.runtime.program.weight_upload import WeightUploader
 from sharkrun.system.iree_errors import IREE_ERRORS
 
@@ -53,6 +55,7 @@ class Module:
         self.hal = Hal(instance, self.devices)
         self._imports = _Imports(self.hal)
         self._can_record = _flatbuffers_string(_INDIRECT_EXECUTE) not in vmfb
+        self._kernels_overlap = device.driver == "cuda" and cuda_graphs.can_overlap(vmfb)
         self._module = iree.VmModule.copy_buffer(instance, _redirect_imports(vmfb))
         redirected = {
             name: (convention, partial(_Imports.call, name=name, method=method))
@@ -102,6 +105,11 @@ class Module:
         finally:
             self._imports.recorder = None
 
+    def finish(self, recorder: Recorder) -> list[Submission]:
+        """Ends a recording of this module's functions."""
+        with cuda_graphs.overlapping_kernels() if self._kernels_overlap else nullcontext():
+            return recorder.finish()
+
     def _invoke(self, name: str, references: list[Any], num_results: int) -> list[DeviceArray]:
         function = self._module.lookup_function(name)
         if function is None:
@@ -142,6 +150,10 @@ class _Imports:
         # IREE's CUDA driver allocates and loads kernels in whatever context the thread has.
         if method is None:
             self._hal.owner(arguments[0]).bind()
+        if method == "create_commands":  # It runs only once.
+            *settings, capacity = arguments
+            least = self._hal.owner(arguments[0]).binding_capacity(as_graph=False)
+            arguments = (*settings, max(capacity, least))
         return self._noting_errors(self._hal.call, name, *arguments)
 
     def gather(self, *arguments: Any) -> None:

@@ -42,13 +42,16 @@ class Recorder:
     so learns what each submission waits for, and when each buffer is free to be lent again.
     """
 
-    def __init__(self, hal: Hal, workspace: Workspace, shared: Collection[int] = ()) -> None:
+    def __init__(
+        self, hal: Hal, workspace: Workspace, shared: Collection[int] = (), as_graph: bool = False
+    ) -> None:
         """`shared` numbers the allocations that have to be in host memory."""
         self._hal = hal
+        self._as_graph = as_graph
         self._workspace = workspace
         self._shared = shared
         # The first device does the first and the last of the work, and so moves the step's data.
-        self.first_commands = hal.new_commands(hal.devices[0])
+        self.first_commands = hal.new_commands(hal.devices[0], as_graph)
         self._has_used_first = False
         self._submissions: list[Submission] = []
         self._latest: dict[Device, Timepoint] = {}  # The end of each device's last submission.
@@ -61,6 +64,7 @@ class Recorder:
 
     @property
     def last_commands(self) -> iree.HalCommandBuffer:
+        """The last command buffer. Like the others, it ends with a barrier so far."""
         assert self._submissions[-1].device is self._hal.devices[0]
         return self._submissions[-1].commands
 
@@ -75,7 +79,7 @@ class Recorder:
     def create_commands(self, device: iree.VmRef, *_: int) -> iree.VmRef:
         owner = self._hal.owner(device)
         if self._has_used_first:
-            return self._hal.new_commands(owner).ref
+            return self._hal.new_commands(owner, self._as_graph).ref
         assert owner is self._hal.devices[0]
         self._has_used_first = True
         return self.first_commands.ref
@@ -120,12 +124,14 @@ class Recorder:
         device, queues, wait, signal, *copy = arguments
         commands = self.create_commands(device)
         self.copy(commands, 0, 0, *copy)
+        self._hal.barrier(commands.deref(iree.HalCommandBuffer))
         self.execute(device, queues, wait, signal, commands, 0)
 
     def queue_fill(self, *arguments: Any) -> None:
         device, queues, wait, signal, target, offset, length, *pattern = arguments
         commands = self.create_commands(device)
         self._hal.call("command_buffer.fill_buffer", commands, target, offset, length, 0, *pattern)
+        self._hal.barrier(commands.deref(iree.HalCommandBuffer))
         self.execute(device, queues, wait, signal, commands, 0)
 
     def execute(self, *arguments: Any) -> None:

@@ -28,9 +28,12 @@ from sharkrun.runtime.program.batch import Array, BatchShape, Tables, TableSpec
 from sharkrun.runtime.program.module import Module
 from sharkrun.runtime.program.recording import Recorder, Submission
 from sharkrun.runtime.program.workspace import Workspace
+from sharkrun.system.iree_errors import IREE_ERRORS
 
 _MAX_RECORDINGS = 32  # For each `StepBuffers`. The least recently used goes first.
 _ALIGNMENT = 256  # Of each table. Kernels are compiled to expect it.
+# IREE's graphs allow 32 commands between two barriers. Bundles before version 5 may have more.
+_GRAPH_TOO_WIDE = "exceeded max concurrent node limit"
 _WORD = 4  # Bytes in an element of any table or result.
 
 
@@ -77,6 +80,8 @@ class RecordedSteps:
         self._device = module.devices[0]
         self._spec = spec
         self.spans_gpus = not self._device.is_cpu and len(set(module.devices)) > 1
+        # A split model's command buffers are too short for CUDA graphs to pay.
+        self._uses_graphs = len(module.devices) == 1
         self._step_buffers: list[StepBuffers] = []
         # Not a bound method: a reference cycle would keep the device's memory after closing.
         self._drop_recordings = partial(_drop_recordings, self._step_buffers)
@@ -121,6 +126,15 @@ class RecordedSteps:
         self._record_kernels(recorder, key)
 
     def _record(self, buffers: StepBuffers, key: StepKey) -> Recording:
+        try:
+            return self._record_step(buffers, key)
+        except IREE_ERRORS as error:
+            if _GRAPH_TOO_WIDE not in str(error):
+                raise
+        self._uses_graphs = False
+        return self._record_step(buffers, key)
+
+    def _record_step(self, buffers: StepBuffers, key: StepKey) -> Recording:
         shapes = key.shape.tables(self._spec)
         offsets, upload_bytes = _lay_out(shapes)
         picked_shape = 0 if self._spec.pools else key.shape.num_picks, PICKED_WIDTH
@@ -133,11 +147,10 @@ class RecordedSteps:
         buffers.download = download
 
         hal = self._module.hal
-        recorder = Recorder(hal, self.workspace, self._shared_allocations(key))
+        recorder = Recorder(hal, self.workspace, self._shared_allocations(key), self._uses_graphs)
         _copy(recorder.first_commands, upload, self._device_tables(upload_bytes), upload_bytes)
         hal.barrier(recorder.first_commands)
         *sampled, logits = self._record_kernels(recorder, key)
-        hal.barrier(recorder.last_commands)
         for picked in sampled:
             _copy(recorder.last_commands, picked, download, picked_bytes)
             _copy(recorder.last_commands, picked, self._previous_picked, picked_bytes)
@@ -155,7 +168,9 @@ class RecordedSteps:
             host_logits = _view(received, picked_bytes, logits.view.shape, np.float32)
         staging = upload, download
         host_tables = Tables(tables, self._spec)
-        return Recording(staging, recorder.finish(), host_tables, host_picked, host_logits)
+        return Recording(
+            staging, self._module.finish(recorder), host_tables, host_picked, host_logits
+        )
 
     def _record_kernels(self, recorder: Recorder, key: StepKey) -> list[DeviceArray]:
         """Records the entry point, and returns where it will leave `picked` and the logits.

@@ -113,7 +113,7 @@ class _Staging:
         """Starts to copy the first buffer, and waits until the other is free to take its place."""
         if not self._copies:
             return
-        commands = iree.HalCommandBuffer(self._device.hal)
+        commands = self._device.new_copies()
         for target, start, offset, length in self._copies:
             commands.copy(self._buffers[0].view.get_buffer(), target, start, offset, length)
         commands.end()

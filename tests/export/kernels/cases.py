@@ -317,7 +317,7 @@ def cache_ops(order, kind, num_heads, num_kv_heads, head_dim, page_size, window=
     qkv = torch.randn(count, (num_heads + 2 * num_kv_heads) * head_dim)
     qkv[0, -4:] = torch.tensor([1e6, -3e-6, 1 + 2**-11, 1 + 3 * 2**-8])
     # RoPE on some of a head's dimensions, on none, or on all.
-    num_rotated_pairs = {24: 5, 6: 0}.get(head_dim, head_dim // 2)
+    num_rotated_pairs = {24: 5, 6: 0, 48: 16}.get(head_dim, head_dim // 2)
     angles = torch.rand(301, num_rotated_pairs) * 7
     table = torch.cat([angles.cos(), angles.sin()], 1) if num_rotated_pairs else None
     call = qkv, cache, rows, 1, table
@@ -464,6 +464,7 @@ def cases(order):
         # Enough workgroups for the GEMM to choose its large tile.
         wide = project("bf16", 8200, 20, rows=130)
         made["project_bf16_wide"] = replace(wide, calls=wide.calls[:2])
+        made |= tensor_core_cases()
     else:
         # Long enough for a single row to be read in streams, with and without a remainder.
         made["project_q4_long"] = project("q4", 1000, 40, extras="bias added residual whole")
@@ -485,9 +486,45 @@ def cases(order):
     for name, case in list(made.items()):
         if isinstance(case.op, ops.Project) and order == "gpu" and "wide" not in name:
             made[f"{name}_few"] = replace(case, tuned_as="decode")
-        elif isinstance(case.op, ops.Attend) and not case.op.one_token_rows:
+        elif isinstance(case.op, ops.Attend) and not (case.op.one_token_rows or case.op.sees_ahead):
             made[f"{name}_few"] = one_token_rows(case)
     return made | image_cases(order)
+
+
+def tensor_core_cases():
+    """Shapes that reach the rest of the kernels for NVIDIA's tensor cores."""
+    from tests.export.kernels.image_cases import seeing_ahead  # It builds on this module.
+
+    wider = projection("gpu", "q8", 8200, 70, True, extras="norm residual", rows=130)
+    wider.calls[0][1].mul_(0.5)  # A gate multiplies rounding errors by its size.
+    wider = replace(wider, calls=wider.calls[:2])
+    made = {
+        "project_wider": wider,  # Tall bands, in two slices.
+        "project_wider_few": replace(wider, tuned_as="decode"),
+        # More steps in a slice than a ring holds, or than one row can stage.
+        "project_long": projection("gpu", "bf16", 20, 8300, extras="norm", rows=38),
+    }
+    for name, shape, settings in (
+        ("large_heads", ("bf16", 4, 2, 128, 32, 150), {}),
+        ("many_heads", ("f16", 18, 1, 48, 16), {"softcap": 3.0}),
+    ):
+        store, attend = cache_ops("gpu", *shape)
+        ((qkv, cache, rows, layer, angles),) = store.calls
+        op = replace(attend.op, **settings)
+        sinks = torch.randn(op.num_heads) if settings else None
+        made[f"attend_{name}"] = replace(attend, op=op, calls=[(*attend.calls[0][:4], sinks)])
+        qkv[0, -4:] = 1
+        call = qkv, cache, rows, layer, angles, sinks
+        made[f"both_{name}"] = replace(store, op=ops.StoreAndAttend(op), calls=[call])
+        few = one_token_rows(replace(store, op=op, calls=[call]))
+        made[f"both_{name}_few"] = replace(few, op=ops.StoreAndAttend(few.op))
+    made["attend_ahead"] = seeing_ahead("gpu", head_dim=32)
+    # Too many sequences to split by span, of which one outlasts a load of its page table.
+    paging = ops.Paging(2, 8, 16, 16, "f16", "gpu")
+    cache, rows, count = paged(paging, [(0, 1), (2170, 20), *[(n * 9, 1) for n in range(30)]], True)
+    call = torch.randn(count, 128) * 3, cache, rows, 1, None
+    made["attend_unsplit"] = Case(ops.Attend(paging, 8, False), [call], {0: 1, 1: 1, 2: 2})
+    return made
 
 
 def scaled_formats(order):

@@ -32,6 +32,8 @@ ON_VULKAN = {
     "emulated-wmma3": "project_f16_gated_few",
     "emulated-wmma4": "project_bf16_few",
 }
+# This one differs from sm_90a only in its GEMM, and in that its kernels do not overlap.
+ON_CUDA = {"sm_90": "project_(bf16|q8_gated|wider|long|experts_q8)$|both_large|select_small"}
 # These instruction sets add a few instructions to another, and get the cases that use them.
 ON_CPU = {
     "amx": "project_(q|iq|nvfp4|int8|bf16|experts|outliers_q8)|attend|multiply",
@@ -55,7 +57,7 @@ def cpu_rounding(isa, op):
 
 
 def cases_for(target):
-    samples = {"vulkan": ON_VULKAN, "cpu": ON_CPU}.get(target.family, {})
+    samples = {"vulkan": ON_VULKAN, "cpu": ON_CPU, "cuda": ON_CUDA}.get(target.family, {})
     pattern = "" if os.environ.get("SHARKRUN_ALL_CASES") else samples.get(target.variant, "")
     return {name: case for name, case in cases(target.order).items() if re.match(pattern, name)}
 
@@ -128,11 +130,10 @@ class Kernels:
             return ROUNDED_TOLERANCES.get(rounded_to, case.tolerance)
         if self.target.matrix_instruction and getattr(case.op, "operands", "f32") != "f32":
             return 3 * torch.finfo(FLOATS[case.op.operands]).eps
-        if self.target.matrix_instruction and isinstance(case.op, ops.Project | ops.Attend):
-            if isinstance(case.op, ops.Project):
-                dtype = case.op.matrix.format.gpu_dtype
-            else:
-                dtype = operand_type(case.op.paging)
+        op = case.op.attend if isinstance(case.op, ops.StoreAndAttend) else case.op
+        if self.target.matrix_instruction and isinstance(op, ops.Project | ops.Attend):
+            is_matmul = isinstance(op, ops.Project)
+            dtype = op.matrix.format.gpu_dtype if is_matmul else operand_type(op.paging)
             if dtype != "f32":
                 return 3 * torch.finfo(FLOATS[dtype]).eps
         return case.tolerance

@@ -7,13 +7,15 @@ from sharkrun.export.ops.images import AddRows, AtAxes, InsertFeatures
 from tests.export.kernels.cases import SHORT_SUM_TOLERANCE, Case, i32, paged
 
 
-def seeing_ahead(order):
+def seeing_ahead(order, head_dim=24):
     """A row of text, and an image that crosses a span's end and is longer than the window."""
-    paging = ops.Paging(2, 2, 24, 16, "f16", order)
+    paging = ops.Paging(2, 2, head_dim, 16, "f16", order)
     cache, rows, count = paged(paging, [(0, 5), (100, 70)], written=True)
     rows = torch.cat([rows, i32([[0], [169]])], 1)
     op = ops.Attend(paging, 4, one_token_rows=False, window=40, sees_ahead=True)
-    return Case(op, [(torch.randn(count, 96) * 3, cache, rows, 1, None)], {0: 1, 1: 1, 2: 2})
+    return Case(
+        op, [(torch.randn(count, 4 * head_dim) * 3, cache, rows, 1, None)], {0: 1, 1: 1, 2: 2}
+    )
 
 
 def image_cases(order):

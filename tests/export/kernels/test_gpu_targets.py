@@ -25,8 +25,8 @@ EIGHT_BILLION = REAL[1].config | {"num_hidden_layers": 1}
 SMALL = TINY.config | {"num_hidden_layers": 1}
 
 
-def build(name, weights, config, folder):
-    """Compiles a model, and checks that it updates the cache in place."""
+def build(name, weights, config, folder, a_layer=7 + 10, others=7 + 8):
+    """Compiles a model, and checks its launches and that it updates the cache in place."""
     target = parse_target(name)
     model = build_model(Config(config), ExportSettings(target, weights, "f16", 16, 400))
     source = trace(model, program.entry_points(model), target, "model")
@@ -37,7 +37,7 @@ def build(name, weights, config, folder):
         source, target, [*dumps, f"--dump-compilation-phases-to={folder}"]
     )
     stream = next(folder.glob("*.stream.mlir")).read_text()
-    plain = (7 + 10) * config["num_hidden_layers"] + 7 + 8
+    plain = a_layer * config["num_hidden_layers"] + others
     # A layer adds four LoRAs and two norms' weights, the embedding one kernel and the head four.
     adapted = plain + 2 * ((4 + 2) * config["num_hidden_layers"] + 1 + 4)
     assert stream.count("stream.cmd.dispatch") == plain + adapted + 2
@@ -45,22 +45,27 @@ def build(name, weights, config, folder):
 
 
 @pytest.mark.parametrize(
-    ("weights", "operands"), [("bf16", "bf16"), pytest.param("q8", "f16", marks=pytest.mark.slow)]
+    ("name", "weights", "operands"),
+    [
+        ("cuda:sm_90a", "bf16", "bf16"),
+        pytest.param("cuda:sm_90a", "q8", "f16", marks=pytest.mark.slow),
+        pytest.param("cuda:sm_80", "q8", "f16", marks=pytest.mark.slow),
+    ],
 )
-def test_cuda_uses_tensor_cores_and_wide_loads_and_spills_nothing(weights, operands, tmp_path):
+def test_cuda_uses_tensor_cores_and_copies_and_spills_nothing(name, weights, operands, tmp_path):
     needs(PTXAS, "ptxas")
-    build("cuda:h100", weights, EIGHT_BILLION, tmp_path)
+    build(name, weights, EIGHT_BILLION, tmp_path, a_layer=5 + 14)
     (ptx,) = tmp_path.glob("*.ptx")
     kernels = {text.partition("(")[0]: text for text in ptx.read_text().split(".entry ")[1:]}
     matmuls = [text for name, text in kernels.items() if re.match("qkv|out|gate|down|head", name)]
-    attention = [text for name, text in kernels.items() if re.match("Attend|Spans", name)]
+    attention = [text for name, text in kernels.items() if "Attention" in name]
     # Adapters add two of gate_up, and decode's qkv and head with a norm's gains for each row.
     assert (len(matmuls), len(attention)) == (14, 2)
     for texts, kind in ((matmuls, operands), (attention, "f16")):
         for text in texts:
-            assert f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32" in text
-            assert re.search(r"ld\.global(\.nc)?\.v4", text)
-    for architecture in ("sm_80", "sm_90"):
+            assert re.search(rf"mma\S*k16\S*\.f32\.{kind}\.{kind}", text)
+            assert "cp.async.cg" in text
+    for architecture in ["sm_90a"] if name.endswith("a") else ["sm_80", "sm_90"]:
         command = [PTXAS, "-v", f"-arch={architecture}", ptx, "-o", tmp_path / "out"]
         report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
         assert report.count(" 0 bytes spill stores") == len(kernels)
@@ -106,8 +111,8 @@ def test_a_fragment_layout_covers_each_matrix(name):
     [
         ("cuda", "cuda:sm_80"),
         ("cuda:sm_90", "cuda:sm_90"),
-        ("cuda:H100", "cuda:sm_90"),
-        ("h100", "cuda:sm_90"),
+        ("cuda:H100", "cuda:sm_90a"),
+        ("h100", "cuda:sm_90a"),
         ("cuda:RTX 4090", "cuda:sm_89"),
         ("hip", "hip:gfx942"),
         ("mi300x", "hip:gfx942"),
@@ -137,7 +142,7 @@ def test_an_unknown_architecture_lists_the_choices():
 @pytest.mark.parametrize(
     ("family", "description", "meant"),
     [
-        ("cuda", "\n- gpu-compute-capability: 9.0\n- driver-max-cuda-version: 13.0", "cuda:sm_90"),
+        ("cuda", "\n- gpu-compute-capability: 9.0\n- driver-max-cuda-version: 13.0", "cuda:sm_90a"),
         ("hip", "\n- gpu-compute-capability: 9.4\n- gpu-arch-name: gfx90a:sramecc+", "hip:gfx90a"),
         ("vulkan", "name: A card\ntype: discrete-gpu", "vulkan:generic"),
     ],
@@ -152,3 +157,10 @@ def test_auto_reads_the_architecture_from_the_drivers_description(family, descri
     assert card.runs(meant.partition(":")[2]) and not card.shares_host_memory
     assert card.runs("gfx942" if family == "hip" else "sm_120") == (family != "hip")
     assert parse_target("auto", list).family == "cpu"
+
+
+@pytest.mark.parametrize(("capability", "best"), [("8.9", "sm_89"), ("10.0", "sm_100")])
+def test_only_hopper_runs_its_own_instructions(capability, best):
+    card = Card("cuda", 0, "A card", "", f"- gpu-compute-capability: {capability}")
+    assert card.runs("sm_90") and not card.runs("sm_90a")
+    assert parse_target("auto", lambda: [card]).variant == best

@@ -52,8 +52,8 @@ def store_tokens(
     previous: Buffer,
 ) -> None:
     (token,) = workgroup.grid(tokens.size(0))
+    sequence = History(workgroup, history, rows, token)
     with workgroup.single_thread():
-        sequence = History(workgroup, history, rows, token)
         sequence[sequence.last] = token_at(op.vocab_size, tokens, previous, token)
 
 

@@ -24,7 +24,7 @@ from collections.abc import Callable
 from sharkrun.bundle.signature import MAX_TOKENS, Row
 from sharkrun.export.kernels.dsl.dispatch import Kernel
 from sharkrun.export.kernels.dsl.memory import Buffer, View
-from sharkrun.export.kernels.dsl.values import F32, INDEX, Size, Value
+from sharkrun.export.kernels.dsl.values import F32, INDEX, Size, Value, ceil_div
 from sharkrun.export.kernels.dsl.workgroup import Workgroup
 from sharkrun.export.ops import Attend, CacheOp
 from sharkrun.export.ops.attention import MAX_CODE, SMALLEST_RANGE
@@ -45,13 +45,21 @@ class PagedSequence:
         self._values_part = _KEYS if op.paging.is_latent else _VALUES
         self._page_table = rows.by_rows().at(row).starting_at(Row.PAGES)
 
-    def keys(self, kv_head: Size, position: Value) -> View:
-        """Returns a page's keys, with this position as slot 0. The axes are in memory order."""
-        return self._view(kv_head, position, _KEYS)
+    def page_of(self, position: Value) -> Value:
+        """Loads a position's entry in the page table, which is not yet clamped."""
+        # Tiles run past the sequence's end. Such positions get the last page, which always exists.
+        return self._page_table[position.min(self.position) // self.paging.page_size]
 
-    def values(self, kv_head: Size, position: Value) -> View:
-        """Returns a page's values, with this position as slot 0. The axes are in memory order."""
-        return self._view(kv_head, position, self._values_part)
+    def keys(self, kv_head: Size, position: Value, page: Value | None = None) -> View:
+        """Returns a page's keys, with this position as slot 0. The axes are in memory order.
+
+        `page` is `page_of(position)`, for a kernel that has loaded that ahead of time.
+        """
+        return self._view(kv_head, position, _KEYS, page)
+
+    def values(self, kv_head: Size, position: Value, page: Value | None = None) -> View:
+        """Returns a page's values, as `keys` does its keys."""
+        return self._view(kv_head, position, self._values_part, page)
 
     def key_scales(self, kv_head: Size, position: Value) -> View:
         """Returns the f32 scales of a page's quantised keys, with this position as slot 0."""
@@ -63,23 +71,21 @@ class PagedSequence:
     def _scales(self, kv_head: Size, position: Value, part: int) -> View:
         kernel = self.cache.code
         assert isinstance(kernel, Kernel)
-        start = (self._start(kv_head, position, part) + self.paging.scales_start) // 4
+        start = (self._start(kv_head, self.page_of(position), part) + self.paging.scales_start) // 4
         floats = kernel.view(self.cache, F32)
         return floats.strided(start + position % self.paging.page_size, slot=1)
 
-    def _view(self, kv_head: Size, position: Value, part: int) -> View:
+    def _view(self, kv_head: Size, position: Value, part: int, page: Value | None) -> View:
         strides = self.paging.strides[part]
-        start = self._start(kv_head, position, part)
+        start = self._start(kv_head, self.page_of(position) if page is None else page, part)
         start += position % self.paging.page_size * strides.slot
         if self.paging.order == ("cpu" if part == _KEYS else "gpu"):
             return self.cache.strided(start, dim=strides.dim, slot=1)
         return self.cache.strided(start, slot=strides.slot, dim=1)
 
-    def _start(self, kv_head: Size, position: Value, part: int) -> Size:
-        """Returns where a head's keys or values start, on this position's page."""
+    def _start(self, kv_head: Size, page: Value, part: int) -> Size:
+        """Returns where a head's keys or values start on a page."""
         paging = self.paging
-        # Tiles run past the sequence's end. Such positions get the last page, which always exists.
-        page = self._page_table[position.min(self.position) // paging.page_size]
         page = page.clamp(0, self.cache.size(0) - 1).to(INDEX)
         heads = self.cache.shaped(
             page * paging.page_elements,
@@ -112,12 +118,24 @@ def row_of(workgroup: Workgroup, rows: Buffer, token: Value) -> Value:
 def find_row(
     workgroup: Workgroup, rows: Buffer, key: Callable[[Value], Value], goal: Value
 ) -> Value:
-    """Returns the last row whose key is at most `goal`, by a binary search. Keys must ascend."""
+    """Returns the last row whose key is at most `goal`. Keys must ascend.
+
+    All the workgroup's lanes must call it together, with the same goal. It finds the row's number
+    digit by digit, trying as many values of a digit at once as the device can.
+    """
     kernel = workgroup.kernel
+    last_row = rows.size(0) - 1
+    digit_bits = workgroup.search_bits
+    num_digits = ceil_div(MAX_TOKENS.bit_length(), digit_bits)
     row = kernel.variable(0, INDEX)
-    with kernel.loop(0, MAX_TOKENS.bit_length()) as step:
-        probe = (row + (MAX_TOKENS >> step)).min(rows.size(0) - 1)
-        row.set((key(probe) <= goal).where(probe, row))
+    with kernel.loop(0, num_digits) as digit:
+        stride = 1 << (num_digits - 1 - digit) * digit_bits
+
+        def is_reached(value: Size) -> Value:
+            return key((row + stride * value).min(last_row)) <= goal
+
+        with kernel.when(stride <= last_row):
+            row.set((row + stride * workgroup.last_digit(is_reached)).min(last_row))
     return row.now
 
 

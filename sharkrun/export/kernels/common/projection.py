@@ -98,7 +98,14 @@ class Projection:
     def epilogue(
         self, workgroup: Workgroup, band: Band, row: Value, strip: Strip, sums: Sequence[Value]
     ) -> None:
-        """Applies bias, added term, activation and residual to a strip of outputs, and stores it.
+        """Finishes a strip of outputs, and stores it."""
+        y = self.finish(workgroup, band, row, strip, sums)
+        workgroup.write(self.out.by_rows().at(row), strip, y)
+
+    def finish(
+        self, workgroup: Workgroup, band: Band, row: Value, strip: Strip, sums: Sequence[Value]
+    ) -> Value:
+        """Applies bias, added term, activation and residual to a strip of outputs.
 
         `sums` has one value for each part: the gate's and the up matrix's, or just one.
         """
@@ -116,7 +123,7 @@ class Projection:
         y = self._activate(workgroup, *parts) if self.op.activation else parts[0]
         if self.residual:
             y += workgroup.read(self.residual.by_rows().at(row), strip)
-        workgroup.write(self.out.by_rows().at(row), strip, y)
+        return y
 
     def _activate(self, workgroup: Workgroup, gate: Value, up: Value | None = None) -> Value:
         """Every activation but the exact GELU is gate * sigmoid(z), for its own z."""
@@ -131,5 +138,4 @@ class Projection:
         if self.op.activation == "gelu_tanh":
             z = gate * (workgroup.fma(gate * gate, 0.044715, 1.0) * math.sqrt(8 / math.pi))
         numerator = gate if up is None else gate * up
-        # Dividing last leaves no multiplication that LLVM could fuse with adding the residual.
-        return numerator / (1.0 + workgroup.exp(z * -1.0))
+        return workgroup.logistic(numerator, z)

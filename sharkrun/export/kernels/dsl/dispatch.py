@@ -125,7 +125,7 @@ class Kernel(Builder):
             self._bind(tensor, self.fresh(INDEX).name, element)
         return self._views[tensor.name, element]
 
-    def local(self, size: int, element: Type) -> Buffer:
+    def local(self, size: int, element: Type, alignment: int = 0) -> Buffer:
         """Allocates workgroup memory: shared memory on a GPU, and thread scratch on a CPU."""
         space = "#gpu.address_space<workgroup>" if self.threads else "#iree_codegen.workgroup_local"
         name = self.fresh(INDEX).name
@@ -133,8 +133,9 @@ class Kernel(Builder):
         per_load = max(128 // (element.bits * max(element.lanes, 1)), 1)
         padding = -size % per_load if self.threads else 0
         memref = f"memref<{size + padding}x{element}, {space}>"
-        alignment = "" if self.threads else "alignment = 64 "
-        self._prologue.append(f"{name} = memref.alloc() {alignment}: {memref}")
+        alignment = alignment or (0 if self.threads else 64)
+        attribute = f"alignment = {alignment} " if alignment else ""
+        self._prologue.append(f"{name} = memref.alloc() {attribute}: {memref}")
         return Buffer(self, name, element, (size,), memref)
 
     def local_array(self, element: Type, /, **sizes: int) -> View:

@@ -21,7 +21,18 @@ from dataclasses import dataclass
 from sharkrun.export.kernels.dsl.builder import Variable
 from sharkrun.export.kernels.dsl.dispatch import Kernel
 from sharkrun.export.kernels.dsl.memory import Buffer, View
-from sharkrun.export.kernels.dsl.values import F16, F32, I8, I16, I32, Operand, Size, Type, Value
+from sharkrun.export.kernels.dsl.values import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    INDEX,
+    Operand,
+    Size,
+    Type,
+    Value,
+)
 
 Combine = Callable[[Value, Value], Value]
 LOWEST = -3e38  # Stands for minus infinity, which Vulkan need not honour.
@@ -54,6 +65,8 @@ class Workgroup(ABC):
     thread: Size = 0  # This thread's index. Valid once `grid` has been called.
     has_fma = True
     has_f16 = False  # Whether the device converts between f16 and f32 itself.
+
+    search_bits = 1  # In a digit of `last_digit`.
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -92,6 +105,15 @@ class Workgroup(ABC):
 
     def memory_barrier(self) -> None:  # noqa: B027 (a lone thread needs none)
         """Waits for all threads, and for their writes to any memory."""
+
+    def last_digit(self, holds: Callable[[Size], Value]) -> Value:
+        """Returns the last digit for which a condition holds, if it holds for all before it."""
+        return holds(1).where(self.kernel.constant(1, INDEX), 0)
+
+    def logistic(self, numerator: Value, z: Value) -> Value:
+        """Returns numerator * sigmoid(z)."""
+        # Dividing last leaves no multiplication that LLVM could fuse with a later addition.
+        return numerator / (1.0 + self.exp(z * -1.0))
 
     def read(self, row: View, strip: Strip) -> Value:
         """Loads a strip of a view with one contiguous axis. Lanes past its end get zero."""

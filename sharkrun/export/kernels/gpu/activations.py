@@ -2,27 +2,26 @@
 
 Algorithm. Operands are x * inverse_rms * norm, divided by the row's scale (see `outliers`), and
 rounded to the unit's type. A row's sum of squares is reduced in one fixed order: each thread sums
-four of every 1,024 inputs, 16 threads each add up 16 of those sums, and a reader adds up the 16.
+four inputs of each stretch, the workgroup reduces those to a few partial sums, and a reader adds
+up these.
 
 Memory.
 
     x              f32 [row][input]
-    thread sums    f32 [row of the band][thread], in shared memory
-    partial sums   f32 [row of the band][16], in shared memory
+    partial sums   f32 [row of the band][part], in shared memory
 """
 
 import math
 from typing import NamedTuple
 
-from sharkrun.export.kernels.dsl.memory import Buffer, View
+from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import F32, I32, INDEX, Value
 from sharkrun.export.kernels.gpu import outliers
 from sharkrun.export.kernels.gpu.matrix import MatrixUnit, Words
 from sharkrun.export.kernels.gpu.workgroup import fold
 from sharkrun.export.ops import Project
-from sharkrun.export.weights.base import RUN
 
-_NUM_PARTIAL_SUMS = 16
+_VALUES_IN_FLIGHT = 64  # In each thread, while it sums squares.
 
 
 class Row(NamedTuple):
@@ -34,7 +33,7 @@ class Row(NamedTuple):
 
 
 class Activations:
-    """A band of rows of x. The whole workgroup must make it together, to compute the norm."""
+    """A band of rows of x. Call `find_norms` before reading any."""
 
     def __init__(
         self,
@@ -54,20 +53,51 @@ class Activations:
         self._norm = norm
         self._first_row = first_row
         self._num_rows = num_rows
-        self._partial_sums = self._sum_squares(band_size) if norm else None
+        self._band_size = band_size
+        self._num_parts = unit.workgroup.num_partials
+        self._partial_sums = None
+        if norm:
+            self._partial_sums = unit.kernel.local_array(F32, row=band_size, part=self._num_parts)
+
+    def find_norms(self) -> None:
+        """Sums each row's squares, if the op has a norm. The whole workgroup must call it."""
+        if self._partial_sums is None:
+            return
+        workgroup = self._workgroup
+        kernel = workgroup.kernel
+        starts = range(0, self._width, 4 * workgroup.width)
+        num_fitting = max(_VALUES_IN_FLIGHT // (4 * len(starts)), 1)
+        at_once = workgroup.unrolling(min(num_fitting, self._band_size))
+        with kernel.loop(0, self._num_rows.to(INDEX), at_once) as first:
+            rows = [(first.to(I32) + n).min(self._num_rows - 1) for n in range(at_once)]
+            totals = []
+            for row in rows:
+                base = (self._first_row + row).to(INDEX) * self._width
+                total = kernel.constant(0.0, F32)
+                for start in starts:
+                    for value in self._read(self._x, base, workgroup.lane * 4 + start, 4):
+                        total = workgroup.fma(value, value, total)
+                totals.append(total)
+            workgroup.partial_sums(totals, [self._partial_sums.at(row) for row in rows])
+        workgroup.barrier()
 
     def row(self, index: Value, scale: Value | None = None) -> Row:
         """Locates a row of the band, and finishes the reduction for its norm."""
         base = (self._first_row + index).to(INDEX) * self._width
         if self._partial_sums is None:
             return Row(base, None, scale)
-        sums = [self._partial_sums[index, part] for part in range(_NUM_PARTIAL_SUMS)]
+        sums = [self._partial_sums[index, part] for part in range(self._num_parts)]
         mean_square = self._workgroup.fma(fold(sums, Value.__add__), 1 / self._width, self._epsilon)
         return Row(base, 1.0 / mean_square.math("sqrt"), scale)
 
-    def operands(self, row: Row, start: Value) -> Words:
-        """Reads the run of inputs from `start` on, as operands."""
-        values = self._normalised(row, start, RUN)
+    def operands(self, row: Row, start: Value, count: int, stride: int = 0) -> Words:
+        """Reads `count` words of operands, whose inputs are `stride` apart, or else adjacent."""
+        per_word = self._unit.per_word
+        if stride in (0, per_word):
+            values = self._normalised(row, start, count * per_word)
+        else:
+            starts = [start + word * stride for word in range(count)]
+            values = [value for at in starts for value in self._normalised(row, at, per_word)]
         if row.scale is not None:
             values = outliers.scale_down(values, row.scale)
         return self._unit.pack(values)
@@ -89,35 +119,6 @@ class Activations:
             with workgroup.kernel.when(workgroup.lane == 0):
                 scales[index] = scale
         workgroup.barrier()
-
-    def _sum_squares(self, band_size: int) -> View:
-        """Leaves 16 partial sums of each row's squares in shared memory."""
-        workgroup = self._workgroup
-        kernel = workgroup.kernel
-        thread = workgroup.lane
-        threads = workgroup.width
-        thread_sums = kernel.local(band_size * threads, F32)
-        partial_sums = kernel.local(band_size * _NUM_PARTIAL_SUMS, F32)
-
-        with kernel.loop(0, self._num_rows.to(INDEX)) as row:
-            base = (self._first_row.to(INDEX) + row) * self._width
-            total = kernel.constant(0.0, F32)
-            values = []
-            for first in range(0, self._width, 4 * threads):
-                values += self._read(self._x, base, thread * 4 + first, 4)
-            for value in values:
-                total = workgroup.fma(value, value, total)
-            thread_sums.shaped(row=None, thread=threads)[row.to(I32), thread] = total
-        workgroup.barrier()
-
-        with kernel.when(thread < self._num_rows * _NUM_PARTIAL_SUMS):
-            # This thread has one row and one part: every 16th of that row's sums.
-            by_part = thread_sums.strided(row=threads, part=1, item=_NUM_PARTIAL_SUMS)
-            own = by_part.at(thread // _NUM_PARTIAL_SUMS, thread % _NUM_PARTIAL_SUMS)
-            sums = [own[item] for item in range(threads // _NUM_PARTIAL_SUMS)]
-            partial_sums[thread] = fold(sums, Value.__add__)
-        workgroup.barrier()
-        return partial_sums.shaped(row=None, part=_NUM_PARTIAL_SUMS)
 
     def _normalised(self, row: Row, start: Value, count: int) -> list[Value]:
         values = self._read(self._x, row.base, start, count)

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from sharkrun.export.compiler.targets import Target
+from sharkrun.export.kernels.cuda import ptx
 from sharkrun.export.kernels.dsl.builder import Variable
 from sharkrun.export.kernels.dsl.values import F16, F32, I16, I32, Type, Value, intrinsic, vector
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
@@ -164,6 +165,9 @@ class MatrixUnit:
         workgroup = self.workgroup
         if self.kind == "f32":
             return [number.view(I32) for number in numbers]
+        if self.kind == "bf16" and workgroup.target.family == "cuda":
+            halves = zip(numbers[::2], numbers[1::2], strict=True)
+            return [ptx.round_pair(low, high, "bf16") for low, high in halves]
         if workgroup.has_f16:
             pairs = (vector(numbers[at : at + 2]) for at in range(0, len(numbers), 2))
             return [workgroup.narrow(pair, self.kind).view(I32).lane(0) for pair in pairs]

@@ -11,14 +11,30 @@ A thread loads its pair, and then does what its head calls for. A query is rotat
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from sharkrun.export.kernels.common.paged import cache_scale, locate
 from sharkrun.export.kernels.common.rope import Segment, rotate, segments
 from sharkrun.export.kernels.dsl.memory import Buffer, View
 from sharkrun.export.kernels.dsl.values import INDEX, Value, ceil_div
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
-from sharkrun.export.ops import RotateAndStore
+from sharkrun.export.ops import RotateAndStore, Shapes, Stage
+
+THREADS = 128
+
+
+@dataclass(frozen=True)
+class Store(Stage):
+    """The cache write of a `RotateAndStore`, for an attention kernel that rotates its queries."""
+
+    op: RotateAndStore
+    passes_on = 1  # The index of the cache.
+    num_results = 0
+
+    def results(self, *arguments: Any) -> Shapes:
+        return []
 
 
 def rotate_and_store(
@@ -29,8 +45,9 @@ def rotate_and_store(
     rows: Buffer,
     layer: Value,
     angles: Buffer | None,
-    out: Buffer,
+    out: Buffer | None = None,
 ) -> None:
+    """With no `out`, it leaves the queries alone."""
     kernel = workgroup.kernel
     paging = op.paging
     head_dim = paging.head_dim
@@ -38,11 +55,15 @@ def rotate_and_store(
     first_value_head = first_key_head + paging.num_kv_heads
     num_pairs = qkv.fixed(1) // 2
 
-    part, token = workgroup.grid(ceil_div(num_pairs, workgroup.width), qkv.size(0))
+    first_pair = 0 if out else op.num_heads * head_dim // 2
+
+    num_parts = ceil_div(num_pairs - first_pair, workgroup.width)
+    part, token = workgroup.early_grid(num_parts, qkv.size(0))
+    workgroup.start_next_kernel()
     source = qkv.shaped(token=None, head=qkv.fixed(1) // head_dim, dim=head_dim)
-    output = out.shaped(token=None, head=op.num_heads, dim=head_dim)
     sequence = locate(workgroup, op, token, cache, rows, layer)
-    thread = part * workgroup.width + workgroup.lane
+    workgroup.wait_for_inputs()
+    thread = part * workgroup.width + workgroup.lane + first_pair
     head = (thread // (head_dim // 2)).to(INDEX)
     pair_in_head = (thread % (head_dim // 2)).to(INDEX)
 
@@ -76,9 +97,11 @@ def rotate_and_store(
         with kernel.when((thread < num_pairs) & (pair >= 0) & (pair < segment.half)):
             dims = (pair + segment.start, pair + (segment.start + segment.half))
             numbers = load_pair(segment, pair)
-            with kernel.when(head < first_key_head):
-                for d, query in zip(dims, numbers, strict=True):
-                    output[token, head, d] = query
+            if out:
+                output = out.shaped(token=None, head=op.num_heads, dim=head_dim)
+                with kernel.when(head < first_key_head):
+                    for d, query in zip(dims, numbers, strict=True):
+                        output[token, head, d] = query
             with kernel.when((head >= first_key_head) & (head < first_value_head)):
                 place = head - first_key_head, sequence.position
                 keys = sequence.keys(*place)

@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 
 from sharkrun.export.compiler.targets import Target
+from sharkrun.export.kernels.cuda import ptx
 from sharkrun.export.kernels.dsl.dispatch import Kernel
-from sharkrun.export.kernels.dsl.memory import Buffer
+from sharkrun.export.kernels.dsl.memory import Buffer, View
 from sharkrun.export.kernels.dsl.values import (
     F32,
+    I8,
     I32,
     INDEX,
     Operand,
@@ -24,7 +26,7 @@ from sharkrun.export.kernels.dsl.values import (
     Value,
     intrinsic,
 )
-from sharkrun.export.kernels.dsl.workgroup import Combine, Strip, Workgroup
+from sharkrun.export.kernels.dsl.workgroup import ROUNDER, Combine, Strip, Workgroup
 
 _NUM_PARTIALS = 16  # The results of a reduction's first stage.
 _LLVM_POINTER = Type("!llvm.ptr<3>")
@@ -49,6 +51,7 @@ class GpuWorkgroup(Workgroup):
         self.width = threads
         self.has_f16 = not target.is_spirv
         if target.family == "cuda":
+            self.search_bits = ptx.WARP.bit_length() - 1
             # The second number of `__launch_bounds__`. Without it, ptxas delays loads to save
             # registers, for an occupancy that these kernels never reach.
             self.kernel.attributes.append(f"nvvm.minctasm = {max(256 // threads, 1)} : i32")
@@ -57,6 +60,16 @@ class GpuWorkgroup(Workgroup):
         self._scan_memory = functools.cache(self.kernel.local)
 
     def grid(self, *counts: Size) -> list[Value]:
+        coordinates = self.early_grid(*counts)
+        self.wait_for_inputs()
+        return coordinates
+
+    def early_grid(self, *counts: Size) -> list[Value]:
+        """Like `grid`, for a kernel that calls `wait_for_inputs` itself.
+
+        Until then, earlier kernels may still be running. So it may write only shared memory, and
+        may use only what no kernel of this step writes: weights, tables and earlier tokens' pages.
+        """
         coordinates = self.kernel.grid(*counts)
         self.thread = self.kernel.emit(INDEX, "gpu.thread_id x")
         self.lane = self.thread.to(I32)
@@ -72,6 +85,59 @@ class GpuWorkgroup(Workgroup):
     def unrolling(self, count: int) -> int:
         """Returns `count`, or 1 where a driver compiles the kernel and can unroll it itself."""
         return 1 if self.target.is_spirv else count
+
+    def wait_for_inputs(self) -> None:
+        """On Hopper, waits for the kernels before this one to end, and lets the next one start."""
+        if self.target.is_hopper:
+            ptx.inline(self.kernel, "griddepcontrol.wait;")
+        self.start_next_kernel()
+
+    def start_next_kernel(self) -> None:
+        """A brief kernel calls this before it waits, so that the next one loads weights sooner."""
+        if self.target.is_hopper:
+            ptx.inline(self.kernel, "griddepcontrol.launch_dependents;")
+
+    def wave_barrier(self) -> None:
+        """Orders a wave's own accesses to shared memory. All the waves must call it together."""
+        if self.target.has_cuda_tensor_cores:
+            ptx.warp_barrier(self.kernel)
+        else:
+            self.barrier()
+
+    def last_digit(self, holds: Callable[[Size], Value]) -> Value:
+        """On CUDA, each lane of a warp tries one digit."""
+        if self.target.family != "cuda":
+            return super().last_digit(holds)
+        return (ptx.count_true(holds(self.thread % ptx.WARP)) - 1).max(0).to(INDEX)
+
+    def logistic(self, numerator: Value, z: Value) -> Value:
+        if self.target.family != "cuda":
+            return super().logistic(numerator, z)
+        return ptx.divide(numerator, 1.0 + ptx.exp2(z * -math.log2(math.e)))
+
+    def narrow(self, x: Value, kind: str) -> Value:
+        if kind == "i8" and self.target.family == "cuda":
+            # ptxas compiles a byte store from a float's register as a conversion of its value.
+            return ((x + ROUNDER) - ROUNDER).to(I32).to(I8)
+        return super().narrow(x, kind)
+
+    @property
+    def num_partials(self) -> int:
+        """How many sums `partial_sums` leaves of each value."""
+        size = self.target.shuffle_width
+        return self.width // size if size else _NUM_PARTIALS
+
+    def partial_sums(self, values: Sequence[Value], outputs: Sequence[View]) -> None:
+        """Does a reduction's first stage for each value. All may read them after a barrier."""
+        size = self.target.shuffle_width
+        if not size:
+            for value, output in zip(values, outputs, strict=True):
+                self.sum_columns(value, output.buffer, output.contiguous_start())
+            return
+        sums = [self._butterfly(value, Value.__add__) for value in values]
+        with self.kernel.when(self.lane % size == 0):
+            for total, output in zip(sums, outputs, strict=True):
+                output[self.lane // size] = total
 
     def barrier(self) -> None:
         """Waits for all threads and their writes to shared memory, like `__syncthreads`."""
