@@ -2,6 +2,7 @@
 
 import argparse
 import gc
+import gzip
 import json
 import sys
 import tempfile
@@ -128,7 +129,7 @@ class Check:
         loaded.check_chunking()
 
     def _vmfb(self, name: str) -> bytes:
-        return (self.kit / f"{name}.vmfb").read_bytes()
+        return gzip.decompress((self.kit / f"{name}.vmfb.gz").read_bytes())
 
 
 def main() -> None:

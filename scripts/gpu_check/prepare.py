@@ -4,6 +4,7 @@
 """
 
 import argparse
+import gzip
 import json
 import shutil
 import subprocess
@@ -33,7 +34,7 @@ _SOURCES = (
     "tests/export/kernels",
 )
 # What the check imports, beyond numpy and Jinja, which come with torch.
-_WHEELS = (
+WHEELS = (
     *("gguf", "iree-base-runtime", "ml_dtypes", "platformdirs"),
     *("psutil", "PyYAML", "safetensors", "tokenizers"),
 )
@@ -67,15 +68,15 @@ def prepare(
         (kit / package / "__init__.py").touch()
     platforms = [f"--platform=manylinux_2_{minor}_x86_64" for minor in range(12, 29)]
     download = "-m", "pip", "download", "-qq", "--no-deps", "--only-binary=:all:", f"-d{kit}/wheels"
-    wanted = [f"--python-version={python}", *platforms, *(f"{n}=={version(n)}" for n in _WHEELS)]
+    wanted = [f"--python-version={python}", *platforms, *(f"{n}=={version(n)}" for n in WHEELS)]
     subprocess.run([sys.executable, *download, *wanted], check=True)
 
-    (kit / "kernels.vmfb").write_bytes(compiled(str(target)))
+    (kit / "kernels.vmfb.gz").write_bytes(gzip.compress(compiled(str(target))))
     for shape in dict.fromkeys([shapes.TINY, *timed]):
         print(f"Compiling {shape.name} for {target}", file=sys.stderr)
         model = shape.model(target)
         traced = trace(model, pieces.all_entry_points(shape, model), target, "sharkrun")
-        (kit / f"{shape.name}.vmfb").write_bytes(compile_module(traced, target))
+        (kit / f"{shape.name}.vmfb.gz").write_bytes(gzip.compress(compile_module(traced, target)))
     for family in families:
         print(f"Exporting {family} for {target}", file=sys.stderr)
         _add_family(kit / "families", family, target)

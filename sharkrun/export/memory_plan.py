@@ -31,6 +31,7 @@ from sharkrun.system import host
 
 USEFUL_CONTEXT = 4096  # The tokens that have to fit, unless --max-context says how many.
 _PROCESS_BYTES = 80 << 20  # Python, the libraries and a tokenizer, as measured.
+_SAMPLED_LOGIT_BYTES = 9  # On a GPU: the logit, and the sampler's copy of it and its place.
 _STATES_A_SEQUENCE = 2  # The live one and a snapshot.
 _ACTIVATION_COPIES = 2  # Of the widest projection's inputs and outputs, that a step has at once.
 _PLENTY = 2**60
@@ -154,8 +155,9 @@ def _plan(source: ModelSource, hardware: _Hardware) -> MemoryPlan:
         budget = sizing.token_budget(manifest, None, MemoryBudget(_PLENTY, is_host=is_cpu))
 
     # A GPU sets aside logits for every token of a step. A CPU allocates those that are wanted.
+    logit_bytes = 4 if manifest.pooling else _SAMPLED_LOGIT_BYTES
     workspaces = [budget * activation_bytes for _ in ranks]
-    workspaces[0] += _PROCESS_BYTES if is_cpu else budget * 4 * manifest.output_width
+    workspaces[0] += _PROCESS_BYTES if is_cpu else budget * logit_bytes * manifest.output_width
 
     def after_working(memory: MemoryBudget) -> MemoryBudget:
         if is_cpu:

@@ -1,8 +1,10 @@
 """Whole models on the emulated card, through the command line and the server."""
 
 import json
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import packages_distributions
 
 import pytest
 
@@ -13,6 +15,7 @@ from tests.cuda.emulated import SCRIPT, emulate
 from tests.families import save_adapter
 from tests.server.running import TEXT, Server
 from tests.support import (
+    ROOT,
     SMOL,
     command,
     exported,
@@ -178,3 +181,23 @@ def test_a_real_model_gives_the_cpus_first_eight_tokens():
         assert done.returncode == 0, done.stderr
         tokens.append(json.loads(done.stdout)["choices"][0]["token_ids"])
     assert tokens[0] == tokens[1] and len(tokens[0]) == 8
+
+
+def test_the_kit_has_a_wheel_for_all_that_the_check_imports():
+    """The check's own test cannot tell, since it runs where everything is installed."""
+    script = (
+        "import sys, torch, numpy, jinja2, sympy; before = set(sys.modules)\n"
+        "import scripts.gpu_check.check, tests.export.kernels.cases as c; c.cases('gpu')\n"
+        "print(*{name.partition('.')[0] for name in set(sys.modules) - before})"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True
+    )
+    owners = packages_distributions()
+    optional = {"sentencepiece"}  # gguf imports it if it is there.
+    for name in (
+        set(done.stdout.split())
+        - optional
+        - {"sharkrun", "scripts", "tests", "torch", "numpy", "jinja2", "sympy"}
+    ):
+        assert name not in owners or set(owners[name]) & set(prepare.WHEELS), name
