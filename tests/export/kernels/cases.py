@@ -506,6 +506,7 @@ def tensor_core_cases():
     }
     for name, shape, settings in (
         ("large_heads", ("bf16", 4, 2, 128, 32, 150), {}),
+        ("largest_heads", ("f16", 3, 1, 256, 16), {}),
         ("many_heads", ("f16", 18, 1, 48, 16), {"softcap": 3.0}),
     ):
         store, attend = cache_ops("gpu", *shape)

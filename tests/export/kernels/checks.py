@@ -33,7 +33,7 @@ ON_VULKAN = {
     "emulated-wmma4": "project_bf16_few",
 }
 # This one differs from sm_90a only in its GEMM, and in that its kernels do not overlap.
-ON_CUDA = {"sm_90": "project_(bf16|q8_gated|wider|long|experts_q8)$|both_large|select_small"}
+ON_CUDA = {"sm_90": "project_(bf16|q8_gated|wider|long|experts_q8)$|both_large_|select_small"}
 # These instruction sets add a few instructions to another, and get the cases that use them.
 ON_CPU = {
     "amx": "project_(q|iq|nvfp4|int8|bf16|experts|outliers_q8)|attend|multiply",

@@ -1,6 +1,6 @@
 """Prefill's paged attention on NVIDIA's tensor cores: FlashAttention-2, a span at a time.
 
-A workgroup takes a tile of up to 64 queries of one sequence and one KV head, 16 for each warp. A
+A workgroup takes a tile of up to 64 queries of one sequence and one KV head: see `warps`. A
 query is one head of one token. Queries are numbered token by token and then head by head, so the
 heads that share keys fill a tile together. `spans` has the arithmetic and the memory layout.
 
@@ -30,7 +30,6 @@ from sharkrun.export.kernels.common.paged import (
 from sharkrun.export.kernels.common.spans import SoftmaxState, num_spans
 from sharkrun.export.kernels.cuda import ptx, states
 from sharkrun.export.kernels.cuda.spans import (
-    NUM_WARPS,
     SPANS_IN_A_TABLE,
     Query,
     Softmax,
@@ -40,13 +39,11 @@ from sharkrun.export.kernels.cuda.spans import (
 from sharkrun.export.kernels.cuda.warps import ByPosition, ByQuery
 from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import F32, I32, INDEX, Size, Value, ceil_div, vector
-from sharkrun.export.kernels.gpu.matrix import ROWS
 from sharkrun.export.kernels.gpu.slices import ENOUGH_WORKGROUPS
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 from sharkrun.export.ops import Attend, Shapes, Stage
 
 MERGE_THREADS = 64
-_TILE = NUM_WARPS * ROWS
 _FRAGMENTS_AT_ONCE = 4  # Of a span's `acc`, which is in registers beside the running one.
 _MAX_STATES = 4608  # Tokens times spans, in a split launch: 256 tokens at a depth of 2,048.
 
@@ -79,7 +76,7 @@ class MergeSpans(Stage):
 
 
 def _is_split(op: Attend, num_tokens: Value, rows: Buffer) -> Value:
-    fewest_tiles = ceil_div(num_tokens * op.group_size, _TILE).max(rows.size(0))
+    fewest_tiles = ceil_div(num_tokens * op.group_size, ByQuery.capacity(op)).max(rows.size(0))
     is_idle = fewest_tiles * op.paging.num_kv_heads < 2 * ENOUGH_WORKGROUPS
     count = num_spans(op, rows)
     return is_idle & (count > 1) & (num_tokens * count <= _MAX_STATES)
@@ -107,7 +104,8 @@ def attend(
     op = stage.op
     head_dim = op.paging.head_dim
     workgroup.limit_registers(3 if head_dim <= 64 else 2)
-    count = num_tiles(qkv, rows, _TILE, op.group_size)
+    tile_size = ByQuery.capacity(op)
+    count = num_tiles(qkv, rows, tile_size, op.group_size)
     is_split = _is_split(op, qkv.size(0), rows)
     max_spans = num_spans(op, rows)
     kv_head, launch_order, own_span = workgroup.early_grid(
@@ -115,7 +113,7 @@ def attend(
     )
     # Later tokens have longer contexts, so they start first.
     index = count - 1 - launch_order
-    row, first_query, num_queries = find_tile(workgroup, qkv, rows, index, _TILE, op.group_size)
+    row, first_query, num_queries = find_tile(workgroup, qkv, rows, index, tile_size, op.group_size)
 
     def token_and_head(query: Value) -> tuple[Value, Value]:
         number = first_query + query.min(num_queries - 1).max(0)

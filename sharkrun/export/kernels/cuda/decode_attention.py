@@ -59,7 +59,7 @@ def attend(
     tiles_per_token = op.paging.num_kv_heads * tiles_per_kv_head
     max_spans = num_spans(op, rows)
     scratch = kernel.scratch((qkv.size(0), max_spans, states.span_words(op)), "f32")
-    workgroup.limit_registers(4)
+    workgroup.limit_registers(4 if head_dim <= 128 else 1)
     index, tile, token = workgroup.early_grid(max_spans, tiles_per_token, qkv.size(0))
     if not stage.stores:
         workgroup.wait_for_inputs()
@@ -167,37 +167,28 @@ class _NewTokens:
         kernel = span.kernel
         sequence = span.sequence
         op = span.op
-        num_pairs = span.head_dim // 2
-        is_value = workgroup.lane >= num_pairs
         key_head = span.kv_head + op.num_heads
-        head = is_value.where(key_head + op.paging.num_kv_heads, key_head)
+        value_head = key_head + op.paging.num_kv_heads
         stop_slot = (sequence.position + 1 - self._start).min(SPAN)
         with kernel.loop(self._first_slot, stop_slot) as slot:
             token = self._token_by_slot[slot].to(INDEX)
             position = self._start + slot
             for segment in segments(span.head_dim, angles):
-                pair = workgroup.lane % num_pairs - segment.start // 2
-                is_used = (workgroup.lane < 2 * num_pairs) & (pair >= 0) & (pair < segment.half)
-                with kernel.when(is_used & (token >= 0)):
+                pair = workgroup.lane - segment.start // 2
+                with kernel.when((token >= 0) & (pair >= 0) & (pair < segment.half)):
                     dims = pair + segment.start, pair + (segment.start + segment.half)
-                    numbers = [heads[token, head, d] for d in dims]
-                    keys = sequence.keys(span.kv_head, position)
-                    values = sequence.values(span.kv_head, position)
+                    low, high = (heads[token, key_head, d] for d in dims)
+                    values = [heads[token, value_head, d] for d in dims]
+                    cached_keys = sequence.keys(span.kv_head, position)
+                    cached_values = sequence.values(span.kv_head, position)
                     if segment.angles:
                         cos, sin = segment.cos_and_sin(position)
-                        rotated = rotate(workgroup, numbers[0], numbers[1], cos[pair], sin[pair])
-                        numbers = list(map(is_value.where, numbers, rotated))
-                    for d, number in zip(dims, numbers, strict=True):
-                        rounded = workgroup.narrow(number, op.paging.element)
-                        in_span = slot.to(I32), d
-                        ptx.store_shared(
-                            is_value.where(
-                                span.value_address(*in_span), span.key_address(*in_span)
-                            ),
-                            rounded,
-                        )
+                        low, high = rotate(workgroup, low, high, cos[pair], sin[pair])
+                    for d, *numbers in zip(dims, (low, high), values, strict=True):
+                        key, value = (workgroup.narrow(x, op.paging.element) for x in numbers)
+                        ptx.store_shared(span.key_address(slot.to(I32), d), key)
+                        ptx.store_shared(span.value_address(slot.to(I32), d), value)
                         with kernel.when(writes_cache & (token == own_token)):
-                            sequence.cache[
-                                is_value.where(values.address(d), keys.address(0, d))
-                            ] = rounded
+                            cached_keys[0, d] = key
+                            cached_values[d, 0] = value
         workgroup.barrier()

@@ -42,17 +42,17 @@ NUM_WARPS = THREADS // WARP
 _LINE_BYTES = 8 * QUAD_BYTES
 _BLOCK = 16  # Positions that a warp copies together. They are on one page.
 SPANS_IN_A_TABLE = WARP * NUM_WARPS * _BLOCK // SPAN
-_MAX_HEAD_DIM = 128  # A larger head's queries and sums do not fit in registers.
 
 
 def suits(op: Attend, target: Target) -> bool:
     paging = op.paging
+    max_head_dim = 256 if target.is_hopper else 128  # For a span to fit in shared memory.
     return (
         target.has_cuda_tensor_cores
         and paging.kind in ("f16", "bf16")
         and not paging.is_latent
         and paging.head_dim % 16 == 0
-        and paging.head_dim <= _MAX_HEAD_DIM
+        and paging.head_dim <= max_head_dim
         and paging.page_size % _BLOCK == 0
     )
 

@@ -16,17 +16,31 @@ from sharkrun.export.kernels.gpu.matrix import ROWS, Words
 from sharkrun.export.ops import Attend
 
 _LANE_SCORES = SPAN // 4  # Of one query.
+_MAX_WARP_DIMS = 128
 
 
 class ByQuery:
-    """Each warp takes 16 of the tile's queries, and does everything for them."""
+    """Each warp takes 16 of the tile's queries, and does everything for them.
+
+    A large head's `acc` would not fit in registers. Two warps then compute the same scores, and
+    each takes half of the dimensions.
+    """
 
     def __init__(self, span: Span, num_queries: Value) -> None:
         self._span = span
-        first = span.unit.wave * ROWS
+        sharing = NUM_WARPS * ROWS // self.capacity(span.op)
+        first = span.unit.wave // sharing * ROWS
         self._has_work = first < num_queries
         self.queries = [first + row for row in span.unit.rows]  # This lane's, within the tile.
-        self.dims: Sequence[Size] = range(0, span.head_dim, 8)  # Where this warp's `acc` starts.
+        num_dims = span.head_dim // sharing
+        first_dim = span.unit.wave % sharing * num_dims
+        # Where each 8 dimensions of this warp's `acc` start.
+        self.dims: Sequence[Size] = [first_dim + d for d in range(0, num_dims, 8)]
+
+    @staticmethod
+    def capacity(op: Attend) -> int:
+        """Returns how many queries it takes."""
+        return NUM_WARPS * ROWS // ceil_div(op.paging.head_dim, _MAX_WARP_DIMS)
 
     def working(self) -> AbstractContextManager[None]:
         return self._span.kernel.when(self._has_work)
