@@ -59,6 +59,8 @@ def test_edges_can_be_read_and_made_programmatic(tmp_path):
         earlier, later, count = words_64(9, 9), words_64(9, 9), c_uint64(2)
         call("cuGraphGetEdges", graph, earlier, later, byref(count))
         assert (earlier[:], later[:], count.value) == ([first, 0], [last, 0], 1)
+        refused = status("cuGraphGetEdges", graph, earlier, later, byref(c_uint64(0)))
+        assert refused == "CUDA_ERROR_INVALID_VALUE"
         params, answer = words_64(*[0] * 9), c_uint64()
         call("cuGraphKernelNodeGetParams_v2", last, params)
         call("cuGraphNodeGetType", last, byref(answer))

@@ -311,6 +311,13 @@ def test_ptx_that_it_does_not_know_is_refused_by_name(body, message, options):
     assert "CUDA_ERROR_INVALID_PTX" in result.stderr
 
 
+def test_a_narrow_store_of_a_float_is_refused():
+    body = "add.rn.f32 %r0, %r1, %r1; ? st.global.b8 [%own], %r2;"
+    assert output(program(body.replace("?", "cvt.rni.s32.f32 %r2, %r0;"))) == ["CUDA_SUCCESS"]
+    result = run(program(body.replace("?", "mov.b32 %r2, %r0;")))
+    assert "ptxas miscompiles st.global.b8 of a float's low bits" in violation(result)
+
+
 def test_ptx_for_a_later_card_is_refused():
     assert "PTX for sm_80 cannot run on a card of sm_75" in violation(run("", "--capability=7.5"))
 
@@ -320,3 +327,9 @@ def test_sm_90a_runs_on_no_later_card_and_needs_ptx_8():
     later = run(f"load({ptx!r})", "--capability=10.0")
     assert "PTX for sm_90a cannot run on a card of sm_100" in violation(later)
     assert "needs .version 8.0" in violation(run(f"load({ptx.replace('8.1', '7.8')!r})"))
+
+
+def test_a_smaller_card_has_less_shared_memory():
+    assert output(f"call('cuFuncSetAttribute', empty, 8, {99 << 10})", "--capability=8.6") == []
+    result = run(f"call('cuFuncSetAttribute', empty, 8, {100 << 10})", "--capability=8.6")
+    assert "asks for 102400 bytes of shared memory" in violation(result)

@@ -37,6 +37,18 @@ API Status cuGetErrorString(Status status, const char **text) {
 
 // Devices
 
+// The most that a block may opt in to. It is the one limit that follows the compute capability.
+static int max_shared_bytes(void) {
+  switch (settings.capability) {
+    case 80:
+    case 87: return 163 << 10;
+    case 86:
+    case 89:
+    case 120: return 99 << 10;
+    default: return OPT_IN_SHARED_BYTES;
+  }
+}
+
 API Status cuInit(unsigned flags) {
   ENTER;
   if (flags) return INVALID_VALUE;
@@ -104,7 +116,7 @@ API Status cuDeviceGetAttribute(int *value, int attribute, int device) {
       {83, 1},                         // MANAGED_MEMORY
       {88, 0},                         // PAGEABLE_MEMORY_ACCESS
       {89, 1},                         // CONCURRENT_MANAGED_ACCESS
-      {97, OPT_IN_SHARED_BYTES},       // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+      {97, max_shared_bytes()},        // MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
       {106, 32},                       // MAX_BLOCKS_PER_MULTIPROCESSOR
       {113, 1},                        // READ_ONLY_HOST_REGISTER_SUPPORTED
       {114, 1},                        // TIMELINE_SEMAPHORE_INTEROP_SUPPORTED
@@ -395,7 +407,7 @@ API Status cuFuncSetAttribute(Function *function, int attribute, int value) {
   if (attribute != MAX_DYNAMIC_SHARED_SIZE_BYTES) {
     return violation(card, INVALID_VALUE, "unknown function attribute %d", attribute);
   }
-  if (value < 0 || value + function->kernel->static_shared_bytes > OPT_IN_SHARED_BYTES) {
+  if (value < 0 || value + function->kernel->static_shared_bytes > max_shared_bytes()) {
     return violation(card, INVALID_VALUE, "kernel %s asks for %d bytes of shared memory",
                      function->kernel->name, value);
   }

@@ -107,7 +107,8 @@ API Status cuGraphAddMemsetNode(Node **node, Graph *graph, Node **parents, size_
   NEEDS_CONTEXT;
   TRY(check_one_row(card, fill->width && fill->height == 1));
   if (fill->value_bytes != 1 && fill->value_bytes != 2 && fill->value_bytes != 4) {
-    return violation(card->index, INVALID_VALUE, "a fill has values of %u bytes", fill->value_bytes);
+    return violation(card->index, INVALID_VALUE, "a fill has values of %u bytes",
+                     fill->value_bytes);
   }
   Node described = {.type = FILL_NODE,
                     .destination = fill->destination,
@@ -156,6 +157,7 @@ API Status cuGraphKernelNodeGetParams_v2(Node *node, KernelParams *params) {
 API Status cuGraphGetEdges_v2(Graph *graph, Node **from, Node **to, EdgeData *data, size_t *count) {
   NEEDS_INIT;
   TRY(check_handle(graph, GRAPH));
+  if (from && !*count) return INVALID_VALUE;
   for (size_t i = 0; from && i < *count; i++) {
     Edge edge = i < graph->edges.length ? graph->edges.items[i] : (Edge){0};
     if (!data && !is_plain_edge(edge.data)) return LOSSY_QUERY;

@@ -332,7 +332,8 @@ typedef struct {
   u32 num_programmatic_edges;
 } GraphExec;
 
-Status add_node(Graph *graph, Node described, Node *const *parents, size_t num_parents, Node **node);
+Status add_node(Graph *graph, Node described, Node *const *parents, size_t num_parents,
+                Node **node);
 Status check_node(const Node *node);
 Status add_edge(Graph *graph, Edge edge);
 Status remove_edge(Graph *graph, Edge edge);

@@ -52,8 +52,9 @@ Status add_edge(Graph *graph, Edge edge) {
   TRY(check_member(graph, edge.to));
   const char *problem = edge_problem(graph, edge);
   if (problem) {
-    return violation(card_of(graph), INVALID_VALUE, "the edge from node %u to node %u is refused: %s",
-                     edge.from->index, edge.to->index, problem);
+    return violation(card_of(graph), INVALID_VALUE,
+                     "the edge from node %u to node %u is refused: %s", edge.from->index,
+                     edge.to->index, problem);
   }
   APPEND(graph->edges, edge);
   return SUCCESS;

@@ -83,8 +83,9 @@ static void insert(Allocation described) {
   account(allocation, "allocate", allocation->size);
 }
 
-// When kernels run in full, fresh memory is all ones, which is NaN in every float type. Otherwise it
-// is zeros. A large allocation is poisoned only at its start, so the rest costs nothing until used.
+// When kernels run in full, fresh memory is all ones, which is NaN in every float type. Otherwise
+// it is zeros. A large allocation is poisoned only at its start, so the rest costs nothing until
+// used.
 static char *allocate_host_memory(u64 size) {
   bool is_poisoned = settings.runs_kernels && !settings.sampling.num_whole;
   void *host;

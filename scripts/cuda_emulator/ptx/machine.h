@@ -173,11 +173,16 @@ struct Machine {
   WgmmaQueue wgmmas[MAX_WARPS];
   u32 num_proxy_fences;              // In this block, counted from 1.
   u32 fenced_at[MAX_BLOCK_THREADS];  // Its value after each thread's last fence.proxy.async.
-  ByteSet writes;                    // To global memory, by this launch.
+  // What has been written to global memory:
+  ByteSet writes;                                // By this launch.
   ByteSet past_writes[NUM_REMEMBERED_LAUNCHES];  // By the launches before it, the latest first.
-  ByteSet earlier_writes;            // By those of them that this one may overlap.
-  bool has_waited_for_grid;          // Some thread has run griddepcontrol.wait.
+  ByteSet earlier_writes;                        // By those of them that this one may overlap.
+  bool has_waited_for_grid;                      // Some thread has run griddepcontrol.wait.
 };
+
+static inline bool starts_with(const char *text, const char *start) {
+  return !strncmp(text, start, strlen(start));
+}
 
 static inline Plane *planes_of(const Warp *warp, Operand operand) {
   return warp->banks[operand.bank] + operand.plane;

@@ -68,18 +68,14 @@ static void drop(char *name, const char *qualifier) {
   }
 }
 
-static bool starts_with(const char *name, const char *start) {
-  return !strncmp(name, start, strlen(start));
-}
-
 void drop_hints(char *name) {
   static const char *const EVERYWHERE[] = {
       "::cta",   ".L1::no_allocate", ".L1::evict_first", ".L1::evict_last", ".L1::evict_normal",
       ".L2::64B", ".L2::128B",       ".L2::256B",        ".L2::cache_hint", NULL};
   // Threads run one at a time here, so every access is as strongly ordered as it can be.
-  static const char *const IN_ACCESSES[] = {".ca",       ".cg",      ".cs",      ".cv",      ".wb",
-                                            ".volatile", ".relaxed", ".acquire", ".release", ".acq_rel",
-                                            ".cta",      ".gpu",     ".sys",     NULL};
+  static const char *const IN_ACCESSES[] = {
+      ".ca",      ".cg",      ".cs",      ".cv",  ".wb",  ".volatile", ".relaxed",
+      ".acquire", ".release", ".acq_rel", ".cta", ".gpu", ".sys",      NULL};
   for (const char *const *hint = EVERYWHERE; *hint; hint++) drop(name, *hint);
   if (starts_with(name, "ld.") || starts_with(name, "st.") || starts_with(name, "atom.") ||
       starts_with(name, "red.")) {
@@ -96,7 +92,8 @@ bool is_known_opcode(const char *name) {
 
 const Opcode *find_opcode(const char *name, const char *given) {
   for (Row *row = *bucket_of(name); row; row = row->next) {
-    if (!strcmp(row->opcode.name, name) && all_fit(row->opcode.operands, given)) return &row->opcode;
+    const Opcode *opcode = &row->opcode;
+    if (!strcmp(opcode->name, name) && all_fit(opcode->operands, given)) return opcode;
   }
   return NULL;
 }

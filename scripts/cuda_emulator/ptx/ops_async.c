@@ -10,7 +10,8 @@ static u32 source_bytes(Warp *warp, int lane, const Instruction *instruction, u3
   u32 value = read_u32(planes_of(warp, operand), lane);
   if (operand.is_predicate) return value ? 0 : size;
   if (value > size) {
-    fault(warp, lane, UNDEFINED_BEHAVIOUR, "a cp.async of %u bytes has a source of %u", size, value);
+    fault(warp, lane, UNDEFINED_BEHAVIOUR, "a cp.async of %u bytes has a source of %u", size,
+          value);
   }
   return value;
 }

@@ -58,15 +58,17 @@ static void add_atomics(const char *operation, int bytes, int num_sources, Handl
 }
 
 #define ATOMIC(...) DEFINE_ATOMIC(__COUNTER__, __VA_ARGS__)
-#define DEFINE_ATOMIC(number, operation, T, num_sources, ...)                  \
-  static u64 JOIN(update_, number)(u64 old_bits, u64 b_bits, u64 c_bits) {     \
-    __attribute__((unused)) T old = old_bits, b = b_bits, c = c_bits;          \
-    return __VA_ARGS__;                                                        \
-  }                                                                            \
-  static void JOIN(run_, number)(Warp *warp, const Instruction *instruction) { \
-    update_memory(warp, instruction, JOIN(update_, number));                   \
-  }                                                                            \
-  AT_LOAD(JOIN(add_, number)) { add_atomics(operation, sizeof(T), num_sources, JOIN(run_, number)); }
+#define DEFINE_ATOMIC(number, operation, T, num_sources, ...)                   \
+  static u64 JOIN(update_, number)(u64 old_bits, u64 b_bits, u64 c_bits) {      \
+    __attribute__((unused)) T old = old_bits, b = b_bits, c = c_bits;           \
+    return __VA_ARGS__;                                                         \
+  }                                                                             \
+  static void JOIN(run_, number)(Warp *warp, const Instruction *instruction) {  \
+    update_memory(warp, instruction, JOIN(update_, number));                    \
+  }                                                                             \
+  AT_LOAD(JOIN(add_, number)) {                                                 \
+    add_atomics(operation, sizeof(T), num_sources, JOIN(run_, number));         \
+  }
 
 #define INTEGER_ATOMICS(N)                         \
   ATOMIC("add.{u,s}" #N, u##N, 1, old + b)         \

@@ -116,7 +116,8 @@ static void load_matrices(Warp *warp, const Instruction *instruction) {
 }
 
 // wgmma. Each of a warpgroup's four warps multiplies its own 16 rows of A, and holds A and each 8
-// columns of D as mma does. The result is written at once, but B counts as being read until the wait.
+// columns of D as mma does. The result is written at once, but B counts as being read until the
+// wait.
 
 // The PTX ISA's "Matrix Descriptor Format", for a K-major matrix.
 typedef struct {
@@ -153,7 +154,8 @@ static Descriptor read_descriptor(Warp *warp, Operand operand) {
                            .tile_stride = (bits >> 32 & 0x3FFF) << 4,
                            .swizzle_mask = row_bytes - 16};
   if (descriptor.start >> 3 & descriptor.swizzle_mask) {
-    fault(warp, 0, MISALIGNED, "wgmma's matrix at %#x is misaligned: its swizzle repeats every %u bytes",
+    fault(warp, 0, MISALIGNED,
+          "wgmma's matrix at %#x is misaligned: its swizzle repeats every %u bytes",
           descriptor.start, 8 * row_bytes);
   }
   return descriptor;
@@ -167,7 +169,8 @@ static void check_wgmma(Warp *warp, const Operand *options) {
   if (!warp->has_wgmma_fence) {
     fault(warp, 0, UNDEFINED_BEHAVIOUR, "the first wgmma has no wgmma.fence before it");
   }
-  static const u32 PLAIN_OPTIONS[] = {1, 1, 0};  // The signs of A and B, and whether B is transposed.
+  // The signs of A and B, and whether B is transposed.
+  static const u32 PLAIN_OPTIONS[] = {1, 1, 0};
   for (int i = 0; i < 3; i++) {
     if (read_u32(planes_of(warp, options[i]), 0) != PLAIN_OPTIONS[i]) {
       fault(warp, 0, UNDEFINED_BEHAVIOUR, "the emulator's wgmma cannot negate or transpose");
@@ -187,7 +190,8 @@ static void wgmma(Warp *warp, const Instruction *instruction) {
     Plane b[2];
     for (int half = 0; half < 2; half++) {
       for (int column = 0; column < 8; column++) {
-        u32 address = tile_start + column * descriptor.column_stride + half * descriptor.half_stride;
+        u32 address =
+            tile_start + column * descriptor.column_stride + half * descriptor.half_stride;
         address ^= address >> 3 & descriptor.swizzle_mask;
         memcpy(&b[half].lanes[4 * column], begin_wgmma_read(warp, address), MATRIX_ROW_BYTES);
         APPEND(queue->pending, (PendingRead){queue->num_groups, address});
@@ -197,7 +201,9 @@ static void wgmma(Warp *warp, const Instruction *instruction) {
   }
 }
 
-static void fence_wgmma(Warp *warp, const Instruction *instruction) { warp->has_wgmma_fence = true; }
+static void fence_wgmma(Warp *warp, const Instruction *instruction) {
+  warp->has_wgmma_fence = true;
+}
 
 static void commit_wgmmas(Warp *warp, const Instruction *instruction) {
   warp->machine->wgmmas[warp->first_thread / WARP_SIZE].num_groups++;
@@ -242,8 +248,8 @@ AT_LOAD(add_matrix_opcodes) {
       Opcode opcode = {"", load_matrices, COLLECTIVE, is_transposed, .target = 75};
       sprintf(opcode.operands, "{%.*s}m", count, "dddd");
       char names[100];
-      snprintf(names, sizeof names, "ldmatrix.sync.aligned.{m8n8.x%d%s,x%d%s.m8n8}.shared.b16", count,
-               is_transposed ? ".trans" : "", count, is_transposed ? ".trans" : "");
+      snprintf(names, sizeof names, "ldmatrix.sync.aligned.{m8n8.x%d%s,x%d%s.m8n8}.shared.b16",
+               count, is_transposed ? ".trans" : "", count, is_transposed ? ".trans" : "");
       add_opcode(names, opcode);
     }
   }

@@ -6,7 +6,8 @@ static void check_whole_warp(Warp *warp, const Instruction *instruction) {
   const Plane *mask = planes_of(warp, instruction->operands[instruction->num_operands - 1]);
   FOR_ALL_LANES(lane) {
     if (mask->lanes[lane] != ALL_LANES) {
-      fault(warp, lane, UNDEFINED_BEHAVIOUR, "the emulator takes only a member mask of all 32 lanes");
+      fault(warp, lane, UNDEFINED_BEHAVIOUR,
+            "the emulator takes only a member mask of all 32 lanes");
     }
   }
 }

@@ -53,7 +53,9 @@ __attribute__((format(printf, 2, 3))) _Noreturn static void refuse(Parser *parse
   longjmp(parser->on_error, 1);
 }
 
-static u32 round_up(u32 value, u32 multiple) { return (value + multiple - 1) / multiple * multiple; }
+static u32 round_up(u32 value, u32 multiple) {
+  return (value + multiple - 1) / multiple * multiple;
+}
 
 // Tokens
 
@@ -426,6 +428,40 @@ static void parse_tuning(Parser *parser) {
   }
 }
 
+static bool computes_f32(const char *name) {
+  static const char *const OTHERS[] = {"mov.", "selp.", "ld.", "st.", "atom.", "red.", "setp."};
+  for (size_t i = 0; i < sizeof OTHERS / sizeof *OTHERS; i++) {
+    if (starts_with(name, OTHERS[i])) return false;
+  }
+  // A conversion's result is the first of its two types.
+  return strstr(name, starts_with(name, "cvt.") ? ".f32." : ".f32");
+}
+
+// By the PTX ISA, a narrow store takes a register's low bits. But if float arithmetic wrote the
+// register, ptxas 13.0 converts its value to an integer instead.
+static void check_narrow_stores(Parser *parser) {
+  bool *is_float = calloc(parser->kernel->num_planes, sizeof(bool));
+  const Instruction *end = parser->code.items + parser->code.length;
+  for (const Instruction *each = parser->code.items; each < end; each++) {
+    const Opcode *opcode = each->opcode;
+    const Operand *operands = each->operands;
+    bool has_float_source = false;
+    for (int i = 1; i < each->num_operands; i++) {
+      has_float_source |= operands[i].bank == REGISTERS && is_float[operands[i].plane];
+    }
+    if (opcode->operands[0] == 'd' || opcode->operands[0] == 'e') {
+      bool is_copy = starts_with(opcode->name, "mov.") && each->num_operands == 2;
+      is_float[operands[0].plane] = is_copy ? has_float_source : computes_f32(opcode->name);
+    } else if (starts_with(opcode->name, "st.") && opcode->element_bytes < 4 && has_float_source) {
+      free(is_float);
+      parser->line = each->line;
+      refuse(parser, "ptxas miscompiles %s of a float's low bits, in kernel %s", opcode->name,
+             parser->kernel->name);
+    }
+  }
+  free(is_float);
+}
+
 static void finish_kernel(Parser *parser) {
   Kernel *kernel = parser->kernel;
   if (kernel->static_shared_bytes > 48 << 10) refuse(parser, "over 48 KiB of static shared memory");
@@ -435,6 +471,7 @@ static void finish_kernel(Parser *parser) {
   }
   kernel->variables = parser->variables;
   kernel->num_instructions = parser->code.length;
+  check_narrow_stores(parser);
   size_t code_bytes = parser->code.length * sizeof(Instruction);
   kernel->code = memcpy(malloc(code_bytes), parser->code.items, code_bytes);
   kernel->constants = aligned_alloc(sizeof(Plane), 2 * parser->constants.length * sizeof(Plane));
@@ -493,7 +530,8 @@ static void parse_version_and_target(Parser *parser, Program *program) {
   advance(parser);
   expect(parser, ".target");
   char suffix = '\0';
-  if (sscanf(parser->token, "sm_%d%c", &program->target, &suffix) < 1 || (suffix && suffix != 'a')) {
+  if (sscanf(parser->token, "sm_%d%c", &program->target, &suffix) < 1 ||
+      (suffix && suffix != 'a')) {
     refuse(parser, "unknown target %s", parser->token);
   }
   program->is_target_specific = suffix;
@@ -517,7 +555,8 @@ static bool parse_module(Parser *parser, Program *program) {
     } else if (accept(parser, ".global")) {
       parse_variable(parser);
     } else if (accept(parser, ".extern") && accept(parser, ".shared")) {
-      parse_shared_array(parser, (Symbol){.kind = DYNAMIC_SHARED, .value = parse_alignment(parser)});
+      parse_shared_array(parser,
+                         (Symbol){.kind = DYNAMIC_SHARED, .value = parse_alignment(parser)});
     } else {
       refuse(parser, "unknown directive %s", parser->token);
     }

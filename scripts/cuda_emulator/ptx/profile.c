@@ -106,7 +106,8 @@ static int argument_of(const Machine *machine, u64 address) {
   const Launch *launch = machine->launch;
   const Outcome *outcome = machine->outcome;
   u64 nearest = UINT64_MAX;
-  for (const Region *each = outcome->regions; each < outcome->regions + outcome->num_regions; each++) {
+  for (const Region *each = outcome->regions; each < outcome->regions + outcome->num_regions;
+       each++) {
     if (address - each->start < each->size) nearest = each->start;
   }
   int found = NO_ARGUMENT;

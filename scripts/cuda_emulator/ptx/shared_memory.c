@@ -20,7 +20,9 @@ INLINE User warp_as_user(const Warp *warp) {
   return (User){WARP_0 + warp->first_thread / WARP_SIZE, warp->num_syncs};
 }
 
-INLINE u32 warp_of(User user) { return user.who < WARP_0 ? user.who / WARP_SIZE : user.who - WARP_0; }
+INLINE u32 warp_of(User user) {
+  return user.who < WARP_0 ? user.who / WARP_SIZE : user.who - WARP_0;
+}
 
 // Whether nothing orders an earlier user's access before the present one's.
 INLINE bool is_unordered(User earlier, User user) {

@@ -1,0 +1,1 @@
+"""Counts what the CUDA kernels do at real sizes, on the emulated card. See docs/gpu-counts.md."""
