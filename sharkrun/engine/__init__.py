@@ -17,7 +17,7 @@ The loop also consults `speculation` for draft tokens, and `quarantine` after a 
 from sharkrun.engine.api import Engine, EngineStatus, StreamedJob
 from sharkrun.engine.observer import Observer, StepReport
 from sharkrun.engine.pooling import PoolingOutputs
-from sharkrun.engine.preprocess import Preprocessor
+from sharkrun.engine.preprocess import Preprocessor, require_task
 from sharkrun.engine.stream import PROMPT_CHOICE, Stream, StreamWatcher, StreamWriter
 
 __all__ = [
@@ -32,4 +32,5 @@ __all__ = [
     "StreamWatcher",
     "StreamWriter",
     "StreamedJob",
+    "require_task",
 ]

@@ -51,15 +51,7 @@ class Preprocessor:
         self._pooling_inputs = pooling and PoolingInputs(self.tokenizer, pooling, capacity)
 
     def require_task(self, task: str) -> None:
-        """Refuses to "generate", "embed" or "rerank" with a model that is for another of them."""
-        own = self.manifest.task
-        if own != task:
-            kind, use = _KINDS[own]
-            raise Unsupported(
-                f"{self.manifest.source} is {kind}, and cannot {task}: that takes "
-                f"{_KINDS[task][0]}. Use this one with {use}",
-                param="model",
-            )
+        require_task(self.manifest.source, self.manifest.task, task)
 
     def pooling(self, task: str) -> tuple[Pooling, PoolingInputs]:
         """Returns the model's settings and the maker of its inputs, if it is for this task."""
@@ -82,6 +74,17 @@ class Preprocessor:
 
     def check_adapter(self, adapter: str | None) -> None:
         check_adapter(adapter, self.adapters)
+
+
+def require_task(model: str, own_task: str, task: str) -> None:
+    """Refuses to "generate", "embed" or "rerank" with a model that is for another of them."""
+    if own_task != task:
+        kind, use = _KINDS[own_task]
+        raise Unsupported(
+            f"{model} is {kind}, and cannot {task}: that takes {_KINDS[task][0]}. "
+            f"Use this one with {use}",
+            param="model",
+        )
 
 
 def check_adapter(adapter: str | None, names: Collection[str]) -> None:

@@ -2,12 +2,14 @@
 
 import asyncio
 import time
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 
 from fastapi import Request, Response
 from starlette.requests import ClientDisconnect
 from starlette.types import Message, Receive, Scope, Send
 
-from sharkrun.server import body
+from sharkrun.server import body, sse
 from sharkrun.server.backend import Backend
 from sharkrun.server.errors import ApiError
 from sharkrun.server.handler import Route
@@ -28,11 +30,14 @@ class PostResponse(Response):
         self._is_sent_whole = False
         self._late_error_status: int | None = None  # Of an error after the response had begun.
         self._backend: Backend | None = None
+        self._has_responder = False  # From then on, the request ends its own stream.
         self._record = RequestRecord(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_and_record(message: Message) -> None:
             if "status" in message:
+                if self._sent_status:  # The stream began while it waited for its model.
+                    return
                 self._sent_status = message["status"]
                 message = {**message, "headers": [*message["headers"], *self._record.headers]}
             await _send_in_pieces(send, message)
@@ -50,6 +55,8 @@ class PostResponse(Response):
                 await response(scope, receive, send_and_record)
             else:
                 self._late_error_status = response.status_code
+                if (events := self._route.early_events) and not self._has_responder:
+                    await sse.EventSender(send).send(events.failure(api_error), is_last=True)
         finally:
             self._log_request()
 
@@ -80,16 +87,31 @@ class PostResponse(Response):
         cost = await state.measure(self._route, data)
         model = cost.target.model
         self._record.target = cost.target
-        with state.admission.admit(model, cost.num_sequences):
-            start = time.monotonic()
-            async with state.catalog.use(model) as backend:
-                self._record.load_seconds = time.monotonic() - start
-                self._backend = backend
-                result = await state.run_handler(self._route, backend, data, cost)
-                if isinstance(result, Response):
-                    return result
-                self._record.follow(result)
-                return await result.respond(model, send)
+        async with AsyncExitStack() as held:
+            held.enter_context(state.admission.admit(model, cost.num_sequences))
+            async with self._waiting(cost.is_streamed, send):
+                self._backend = await held.enter_async_context(state.catalog.use(model))
+            result = await state.run_handler(self._route, self._backend, data, cost)
+            if isinstance(result, Response):
+                return result
+            self._record.follow(result)
+            self._has_responder = True
+            return await result.respond(model, send)
+
+    @asynccontextmanager
+    async def _waiting(self, is_streamed: bool, send: Send) -> AsyncIterator[None]:
+        """Times the wait for a model, and keeps a stream alive through it."""
+        start = time.monotonic()
+        is_over = asyncio.Event()
+        events = self._route.early_events if is_streamed else None
+        keeping = events and asyncio.create_task(sse.keep_alive(send, events, is_over))
+        try:
+            yield
+        finally:
+            self._record.load_seconds = time.monotonic() - start
+            is_over.set()
+            if keeping:
+                await keeping
 
     def _log_request(self) -> None:
         """Only an answer that was sent whole is logged with its status."""

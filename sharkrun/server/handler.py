@@ -16,6 +16,7 @@ from sharkrun.bundle.manifest import Manifest
 from sharkrun.requests import Usage
 from sharkrun.server.backend import Backend, Job
 from sharkrun.server.errors import ApiError
+from sharkrun.server.sse import EarlyEvents
 
 Json = dict[str, Any]
 Fields = Mapping[str, Any]  # A request's body, without its null fields.
@@ -52,6 +53,8 @@ class Route(NamedTuple):
     model_field: str = "model"  # The field that names the model, or one of its adapters.
     # What its model has to be for, as `Manifest.task` names it. None is any.
     task: str | None = "generate"
+    # With these, a request with `stream` is kept alive while it waits for its model.
+    early_events: EarlyEvents | None = None
 
     def serves(self, manifest: Manifest) -> bool:
         """Whether a model suits this route. The first that does takes a request with no name."""

@@ -4,18 +4,28 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import NamedTuple
 
 from starlette.types import Send
 
 from sharkrun.engine import StreamWatcher
+from sharkrun.server.errors import ApiError
 
 KEEP_ALIVE_SECONDS = 5
 _POLL_SECONDS = 1
+_COMMENT = ": keep-alive\n\n"
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # Or nginx would hold the events back.
 ]
+
+
+class EarlyEvents(NamedTuple):
+    """What a protocol may stream before its handler has run, while the model is loading."""
+
+    failure: Callable[[ApiError], list[str]]  # The last events.
+    keep_alive: str = _COMMENT
 
 
 def event(data: str, name: str = "") -> str:
@@ -30,12 +40,27 @@ async def wait_briefly(watcher: StreamWatcher) -> None:
             await watcher.wait()
 
 
+async def keep_alive(send: Send, events: EarlyEvents, until: asyncio.Event) -> None:
+    """Starts a stream if it has waited long, and then keeps it alive.
+
+    After a shorter wait nothing has been sent, so a refusal can still have its own status.
+    """
+    sender = None
+    while True:
+        with suppress(TimeoutError):
+            await asyncio.wait_for(until.wait(), KEEP_ALIVE_SECONDS)
+        if until.is_set():
+            return
+        if not sender:
+            sender = EventSender(send)
+            await sender.start()
+        await sender.send([events.keep_alive])
+
+
 class EventSender:
     """One streamed response. Call `send` after each `wait_briefly`, even with no events."""
 
-    def __init__(
-        self, send: Send, keep_alive: Callable[[], str] = lambda: ": keep-alive\n\n"
-    ) -> None:
+    def __init__(self, send: Send, keep_alive: Callable[[], str] = lambda: _COMMENT) -> None:
         self._send = send
         self._keep_alive = keep_alive
         self._last_sent = time.monotonic()

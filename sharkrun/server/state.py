@@ -7,6 +7,7 @@ from typing import NamedTuple
 from fastapi import Response
 
 from sharkrun.bundle.manifest import Manifest
+from sharkrun.engine import require_task
 from sharkrun.server import body
 from sharkrun.server.admission import AdmissionControl
 from sharkrun.server.backend import Backend
@@ -25,6 +26,7 @@ class Cost(NamedTuple):
     num_sequences: int
     is_slow: bool
     has_pictures: bool
+    is_streamed: bool
 
 
 class ServerState:
@@ -37,6 +39,7 @@ class ServerState:
         # With nothing to choose between, any name will do. Otherwise a name that is misspelt, or
         # whose adapter has been unloaded, must not go unnoticed.
         self._checks_names = bool(others or first.adapters or may_load_adapters)
+        self._tasks = {each.name: each.manifest.task for each in (first, *others)}
         self.catalog = catalog
         self.admission = admission
         self._measuring_lanes = Lanes()
@@ -58,8 +61,15 @@ class ServerState:
         def find_cost() -> Cost:
             fields = body.parse(data)
             target = self.find(fields.get(route.model_field), route.serves)
-            has_pictures = any(name in data for name in _PICTURE_FIELDS)
-            return Cost(target, route.count_sequences(fields), route.is_slow(fields), has_pictures)
+            if route.task:  # Here, so that no model is loaded only to refuse the request.
+                require_task(target.model, self._tasks[target.model], route.task)
+            return Cost(
+                target,
+                route.count_sequences(fields),
+                route.is_slow(fields),
+                has_pictures=any(name in data for name in _PICTURE_FIELDS),
+                is_streamed=fields.get("stream") is True,
+            )
 
         if len(data) <= SIZE_CLASSES[0]:
             return find_cost()
@@ -78,8 +88,6 @@ class ServerState:
 def _handle(
     route: Route, backend: Backend, data: bytes, target: Target
 ) -> ParsedRequest | Response:
-    if route.task:
-        backend.preprocessor.require_task(route.task)
     fields = body.parse(data)
     if target.adapter:
         fields["adapter"] = target.adapter

@@ -89,6 +89,8 @@ def test_models_load_on_first_use_and_do_not_stall_each_other(other, solo):
         assert server.call(MESSAGES, chat | {"model": ["a"]}).status == 404
         for path in ("/v1/models/c", "/status?model=c", "/health?model=c"):
             assert server.refusal(path)[0] == 404
+        status, message = server.refusal("/v1/embeddings", {"model": "b", "input": "x"})
+        assert status == 400 and message.startswith("b is a language model, and cannot embed")
         answer = server.json(CHAT, chat)
         assert (answer["model"], answer["usage"]["prompt_tokens"]) == ("a", 3)
         assert states(server) == {"a": "loaded", "b": "unloaded"}

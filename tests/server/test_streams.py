@@ -47,6 +47,36 @@ def test_silent_streams_are_kept_alive_and_failed_ones_are_logged_as_such():
         assert server.log.count(f"POST {path}: 503 mid-stream ") == 1
 
 
+def test_a_stream_is_kept_alive_while_its_model_loads_and_may_then_be_refused():
+    short = {"stream": True, "max_tokens": 2, "max_output_tokens": 2, "ignore_eos": True}
+    with agent_server("--idle-timeout=0") as server:
+        good = {path: server.send(path, body | short) for path, body in BODIES.items()}
+        with frozen(server):
+            bad = {
+                path: server.send(path, body | short | {"temperature": -1})
+                for path, body in BODIES.items()
+            }
+            whole = server.send(CHAT, MESSAGE | {"temperature": -1})
+            good, bad = ({k: v.getresponse() for k, v in each.items()} for each in (good, bad))
+            for streams in (good, bad):
+                assert {next_event(streams[path]) for path in (CHAT, TEXT, RESPONSES)} == {COMMENT}
+                assert named_events(next_event(streams[MESSAGES])) == [{"type": "ping"}]
+        assert whole.getresponse().status == 400
+        good, bad = (
+            {path: stream.read().decode().replace(COMMENT, "") for path, stream in each.items()}
+            for each in (good, bad)
+        )
+    assert len(events(good[CHAT])) == len(events(good[TEXT])) == 2
+    assert named_events(good[MESSAGES])[-1]["type"] == "message_stop"
+    assert named_events(good[RESPONSES])[0]["type"] == "response.created"
+    for path, text in bad.items():
+        last = (events if path in (CHAT, TEXT) else named_events)(text)[-1]
+        assert "temperature" in last["error"]["message"]
+        assert server.log.count(f"POST {path}: 200 ") == 1
+        assert server.log.count(f"POST {path}: 400 mid-stream ") == 1
+    assert "Traceback" not in server.log
+
+
 def test_tokens_that_send_nothing_as_in_a_buffered_call_do_not_put_off_a_keep_alive(monkeypatch):
     clock = SimpleNamespace(seconds=0, monotonic=lambda: clock.seconds)
     monkeypatch.setattr(sse, "time", clock)

@@ -6,12 +6,12 @@ writer   the message, its events, and errors
 """
 
 from sharkrun.server.anthropic.request import count_tokens, is_slow, parse
-from sharkrun.server.anthropic.writer import error_json
+from sharkrun.server.anthropic.writer import EARLY_EVENTS, error_json
 from sharkrun.server.handler import Route
 
 __all__ = ["POST_ROUTES"]
 
 POST_ROUTES = {
-    "/v1/messages": Route(parse, is_slow, error_json=error_json),
+    "/v1/messages": Route(parse, is_slow, error_json=error_json, early_events=EARLY_EVENTS),
     "/v1/messages/count_tokens": Route(count_tokens, error_json=error_json),
 }

@@ -85,10 +85,10 @@ class MessageWriter:
         return [_event("message_delta", delta=delta, usage=usage), _event("message_stop")]
 
     def fail(self, error: ApiError) -> list[str]:
-        return [sse.event(body.encode(error_json(error)), "error")]
+        return EARLY_EVENTS.failure(error)
 
     def keep_alive(self) -> str:
-        return _event("ping")
+        return EARLY_EVENTS.keep_alive
 
     def whole(self) -> str:
         return body.encode(self._message)
@@ -146,3 +146,9 @@ def _usage_json(usage: Usage) -> Json:
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
     }
+
+
+EARLY_EVENTS = sse.EarlyEvents(
+    failure=lambda error: [sse.event(body.encode(error_json(error)), "error")],
+    keep_alive=_event("ping"),
+)

@@ -129,7 +129,7 @@ class CompletionRequest:
                     await sender.send([sse.event(await self._event(header, c)) for c in choices])
         except Exception as error:
             api_error = ApiError.of(error, bool(self._backend.stopped))
-            await sender.send([sse.event(body.encode(api_error.to_json())), _DONE], is_last=True)
+            await sender.send(failure_events(api_error), is_last=True)
             raise api_error from None
         last_events = [_DONE]
         if self._has_final_usage:
@@ -170,6 +170,10 @@ class CompletionRequest:
             if len(piece) > _VALUES_A_TURN:
                 await asyncio.sleep(0)
         return memoryview(response)
+
+
+def failure_events(error: ApiError) -> list[str]:
+    return [sse.event(body.encode(error.to_json())), _DONE]
 
 
 def _batches(choices: Iterable[Json]) -> Iterator[list[Json]]:

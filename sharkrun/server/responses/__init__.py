@@ -16,12 +16,15 @@ from sharkrun.server.errors import ApiError
 from sharkrun.server.handler import Route
 from sharkrun.server.responses.request import is_slow, parse
 from sharkrun.server.responses.store import ResponseStore
+from sharkrun.server.responses.writer import early_failure_events
+from sharkrun.server.sse import EarlyEvents
 
 __all__ = ["ResponseStore", "add_store_routes", "post_routes"]
 
 
 def post_routes(store: ResponseStore) -> dict[str, Route]:
-    return {"/v1/responses": Route(partial(parse, store), is_slow)}
+    events = EarlyEvents(early_failure_events)
+    return {"/v1/responses": Route(partial(parse, store), is_slow, early_events=events)}
 
 
 def add_store_routes(app: FastAPI, store: ResponseStore) -> None:

@@ -152,6 +152,13 @@ class ResponseWriter:
         return {"type": f"response.{name}", "sequence_number": next(self._sequence_numbers)}
 
 
+def early_failure_events(error: ApiError) -> list[str]:
+    """Ends a stream that has no response yet. OpenAI's clients raise at the field `error`."""
+    details = error.to_json()["error"]
+    fields = details | {"type": "error", "sequence_number": 0, "error": details}
+    return [sse.event(body.encode(fields), "error")]
+
+
 def _part(block: Block) -> Json:
     if block.kind == "reasoning":
         return {"type": "reasoning_text", "text": block.text}
