@@ -231,6 +231,7 @@ class PoolingInput(NamedTuple):
     tokens: list[int]
     second: int = 0  # Where the tokens of type 1 start, or 0 if there are none.
     first_pooled: int = 0  # The tokens before it are a prompt, which pooling leaves out.
+    cache_salt: str = ""  # As in `Request`.
 
 
 @dataclass(frozen=True, kw_only=True)

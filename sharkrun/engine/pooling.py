@@ -66,6 +66,7 @@ class PoolingCall:
                 given.tokens,
                 max_tokens=1,
                 pools=True,
+                cache_salt=given.cache_salt.encode(errors="surrogatepass"),
                 arrival=time.monotonic(),
             )
             jobs.append(_Input(request, given, self._vectors[self._num_started], self._end_input))

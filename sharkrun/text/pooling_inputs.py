@@ -186,7 +186,7 @@ class PoolingInputs:
         if num_tokens > self.capacity and not truncate:
             raise PromptTooLong(
                 f"the input has {'over ' * is_cut}{num_tokens} tokens, but the model takes "
-                f"{self.capacity}: shorten it, or ask for truncation"
+                f"{self.capacity}: shorten it, or turn on `truncate`"
             )
         return num_tokens > self.capacity
 

@@ -1,5 +1,6 @@
 """The embeddings and rerank routes, on one server that also holds a chat model."""
 
+import asyncio
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,11 @@ import openai
 import pytest
 
 from sharkrun import Engine
-from tests.pooling_models import TEXTS, Embedder, Reranker, bundle
+from sharkrun.bundle.files import Bundle
+from sharkrun.runtime.options import EngineOptions
+from sharkrun.server.backend import Local
+from sharkrun.server.pooling import rerank
+from tests.pooling_models import TEXTS, Embedder, LogitReranker, Reranker, bundle
 from tests.server.running import CHAT, MESSAGES, RESPONSES, TEXT, Server, frozen
 from tests.support import ROOT, SMOL, exported, tiny_bundle, wait_for
 
@@ -108,7 +113,13 @@ def test_a_document_may_be_cut_to_a_number_of_tokens(server, reranker):
     [
         (EMBED, {}, "input must be"),
         (EMBED, {"input": []}, "input must be"),
-        (EMBED, {"input": ["a"] * 2049}, "1 to 2048"),
+        (EMBED, {"input": ["a"] * 2049}, "2049 items, over the limit of 2048"),
+        (EMBED, {"input": "a", "add_special_tokens": False}, "add_special_tokens can only be true"),
+        (EMBED, {"input": "a", "cache_salt": 1}, "cache_salt must be"),
+        (EMBED, {"input": "a", "normalize": False}, "normalize can only be true"),
+        (EMBED, {"input": "a", "embed_dtype": "float16"}, "embed_dtype can only be"),
+        (EMBED, {"input": "a", "endianness": "big"}, "endianness must be"),
+        (RERANK, {"query": "a", "documents": ["a"], "use_activation": False}, "use_activation"),
         (EMBED, {"input": [{"text": "a"}]}, r"input\[0\]"),
         (EMBED, {"input": [2, "a"]}, "token id"),
         (EMBED, {"input": "a", "dimensions": 0}, "dimensions"),
@@ -132,6 +143,18 @@ def test_a_bad_request_is_a_400_that_says_why(server, path, request_, message):
     response = server.call(path, request_)
     assert response.status == 400
     assert re.search(message, json.loads(response.text)["error"]["message"])
+
+
+def test_a_causal_model_shares_pages_only_under_one_salt():
+    async def cached_after(salt):
+        fields = {"query": LONG[:80], "documents": ["a"], "cache_salt": salt}
+        await rerank.parse(backend, fields).respond("model", None)
+        return backend.engine.stats()["cached_tokens"]
+
+    backend = Local(Bundle(bundle(LogitReranker, "qwen3")), EngineOptions(threads=1), "model")
+    with backend.engine:
+        first, other, again = (asyncio.run(cached_after(salt)) for salt in "aba")
+    assert first == other == 0 and again >= 80
 
 
 def test_metrics_count_an_embedders_tokens_as_prompts(server):

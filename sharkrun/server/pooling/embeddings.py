@@ -10,11 +10,13 @@ from sharkrun.requests import PoolingInput
 from sharkrun.server.backend import Backend
 from sharkrun.server.handler import Fields, Json
 from sharkrun.server.pooling.request import (
-    MAX_INPUTS,
     PoolingRequest,
+    checked_inputs,
     count_as_sequences,
     read_truncation,
     refuse_fields,
+    require_defaults,
+    with_salt,
 )
 
 
@@ -25,16 +27,22 @@ def count_sequences(fields: Fields) -> int:
 def parse(backend: Backend, fields: Fields) -> PoolingRequest:
     pooling, maker = backend.preprocessor.pooling("embed")
     refuse_fields(fields, "messages", "stream")
+    require_defaults(
+        fields,
+        add_special_tokens=True,
+        normalize=pooling.is_normalised,
+        use_activation=pooling.is_normalised,
+        embed_dtype="float32",
+    )
+    require(fields.get("endianness") != "big", "endianness", "big", "native or little")
     encoding = get_typed(fields, "encoding_format", "float")
     require(encoding in ("float", "base64"), "encoding_format", encoding, "float or base64")
     outputs = PoolingOutputs(pooling, fields.get("dimensions"))
-    given = _inputs(fields)
-    wanted = f"text, token ids, or a list of 1 to {MAX_INPUTS} of either"
-    require(isinstance(given, list) and 0 < len(given) <= MAX_INPUTS, "input", given, wanted)
+    given = checked_inputs("input", _inputs(fields), "text, token ids, or a list of either")
     prompt = maker.prompt(fields.get("prompt_name"), fields.get("prompt"))
     maker, truncate = read_truncation(fields, maker)
     inputs = maker.for_texts(given, prompt, truncate, "input")
-    return _Embeddings(backend, inputs, outputs, encoding)
+    return _Embeddings(backend, with_salt(fields, inputs), outputs, encoding)
 
 
 def _inputs(fields: Fields) -> Any:

@@ -3,13 +3,14 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 from fastapi import Response
 from starlette.types import Send
 
 from sharkrun.engine import Stream
-from sharkrun.errors import Unsupported, get_typed, require_integer
-from sharkrun.requests import PoolingInput, Usage
+from sharkrun.errors import SharkrunError, Unsupported, get_typed, require, require_integer
+from sharkrun.requests import PoolingInput, Request, Usage
 from sharkrun.server import body
 from sharkrun.server.backend import Backend
 from sharkrun.server.handler import Fields, Json, running
@@ -29,6 +30,30 @@ def refuse_fields(fields: Fields, *names: str) -> None:
     for name in names:
         if fields.get(name):
             raise Unsupported(f"{name} is not supported: leave it out", param=name)
+
+
+def require_defaults(fields: Fields, **defaults: object) -> None:
+    """Refuses vLLM's settings where to ignore them would give other numbers than were asked for."""
+    for name, default in defaults.items():
+        if fields.get(name, default) != default:
+            problem = f"{name} can only be {body.encode(default)} here: leave it out"
+            raise Unsupported(problem, param=name)
+
+
+def checked_inputs(name: str, given: Any, wanted: str) -> list[Any]:
+    require(isinstance(given, list) and len(given) > 0, name, given, wanted)
+    if len(given) > MAX_INPUTS:
+        problem = (
+            f"{name} has {len(given)} items, over the limit of {MAX_INPUTS}: split the request"
+        )
+        raise SharkrunError(problem, param=name)
+    return list(given)
+
+
+def with_salt(fields: Fields, inputs: Iterable[PoolingInput]) -> list[PoolingInput]:
+    """Reads `cache_salt`, since a causal model's inputs go through the prefix cache."""
+    salt = Request([], cache_salt=fields.get("cache_salt")).cache_salt  # That checks it.
+    return [each._replace(cache_salt=salt or "") for each in inputs]
 
 
 def read_truncation(fields: Fields, maker: PoolingInputs) -> tuple[PoolingInputs, bool]:

@@ -9,11 +9,13 @@ from sharkrun.requests import PoolingInput
 from sharkrun.server.backend import Backend
 from sharkrun.server.handler import Fields, Json
 from sharkrun.server.pooling.request import (
-    MAX_INPUTS,
     PoolingRequest,
+    checked_inputs,
     count_as_sequences,
     read_truncation,
     refuse_fields,
+    require_defaults,
+    with_salt,
 )
 
 
@@ -24,11 +26,10 @@ def count_sequences(fields: Fields) -> int:
 def parse(backend: Backend, fields: Fields) -> PoolingRequest:
     pooling, maker = backend.preprocessor.pooling("rerank")
     refuse_fields(fields, "max_chunks_per_doc", "stream")
+    require_defaults(fields, activation=pooling.has_sigmoid, use_activation=pooling.has_sigmoid)
     ranked = fields.get("rank_fields", ["text"])
     require(ranked == ["text"], "rank_fields", ranked, '["text"]')
-    given = fields.get("documents", ())
-    wanted = f"a list of 1 to {MAX_INPUTS} texts"
-    require(isinstance(given, list) and 0 < len(given) <= MAX_INPUTS, "documents", given, wanted)
+    given = checked_inputs("documents", fields.get("documents"), "a list of one text or more")
     documents = [each.get("text") if isinstance(each, dict) else each for each in given]
     top_n = fields.get("top_n", 0)  # 0 is all, as in vLLM.
     require_integer("top_n", top_n, 0, 2**31)
@@ -40,7 +41,7 @@ def parse(backend: Backend, fields: Fields) -> PoolingRequest:
     maker, truncate = read_truncation(fields, maker)
     truncate |= get_typed(fields, "truncation", False) or most_tokens > 0
     inputs = maker.for_pairs(fields.get("query"), documents, prompt, truncate, most_tokens)
-    return _Ranking(backend, inputs, PoolingOutputs(pooling), top_n, returned)
+    return _Ranking(backend, with_salt(fields, inputs), PoolingOutputs(pooling), top_n, returned)
 
 
 class _Ranking(PoolingRequest):
