@@ -15,6 +15,7 @@ The loop also consults `speculation` for draft tokens, and `quarantine` after a 
 """
 
 from sharkrun.engine.api import Engine, EngineStatus, StreamedJob
+from sharkrun.engine.drafters import open_draft
 from sharkrun.engine.observer import Observer, StepReport
 from sharkrun.engine.pooling import PoolingOutputs
 from sharkrun.engine.preprocess import Preprocessor, require_task
@@ -32,5 +33,6 @@ __all__ = [
     "StreamWatcher",
     "StreamWriter",
     "StreamedJob",
+    "open_draft",
     "require_task",
 ]

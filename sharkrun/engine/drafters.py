@@ -41,9 +41,19 @@ def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
         return None
     if options.speculate == "ngram":
         return LookupDrafter()
-    if not os.fspath(options.speculate).endswith(VMFB):
-        raise SharkrunError(f"speculate must be ngram or a {VMFB} file, not {options.speculate!r}")
-    bundle = Bundle(Path(options.speculate))
+    bundle = open_draft(options.speculate, manifest)
+    draft_options = _draft_options(options, manifest, bundle.manifest)
+    try:
+        return ModelDrafter(open_runner(bundle, draft_options), bundle.manifest)
+    except SharkrunError as error:
+        raise SharkrunError(f"the draft model: {error}") from error
+
+
+def open_draft(path: str | os.PathLike[str], manifest: Manifest) -> Bundle:
+    """Opens a draft model's bundle, and refuses one that cannot draft for this model."""
+    if not os.fspath(path).endswith(VMFB):
+        raise SharkrunError(f"speculate must be ngram or a {VMFB} file, not {path!r}")
+    bundle = Bundle(Path(path))
     if bundle.manifest.pooling:
         raise SharkrunError(f"{bundle.path} generates no text, so it cannot be a draft model")
     if bundle.manifest.vocab_size != manifest.vocab_size:
@@ -56,11 +66,7 @@ def load_drafter(options: EngineOptions, manifest: Manifest) -> Drafter | None:
             f"{bundle.path} has recurrent layers, which a draft model may not have: "
             "use one with only attention, or ngram"
         )
-    draft_options = _draft_options(options, manifest, bundle.manifest)
-    try:
-        return ModelDrafter(open_runner(bundle, draft_options), bundle.manifest)
-    except SharkrunError as error:
-        raise SharkrunError(f"the draft model: {error}") from error
+    return bundle
 
 
 def _draft_options(options: EngineOptions, main: Manifest, draft: Manifest) -> EngineOptions:

@@ -31,7 +31,6 @@ from sharkrun.system import host
 
 USEFUL_CONTEXT = 4096  # The tokens that have to fit, unless --max-context says how many.
 _PROCESS_BYTES = 80 << 20  # Python, the libraries and a tokenizer, as measured.
-_SAMPLED_LOGIT_BYTES = 9  # On a GPU: the logit, and the sampler's copy of it and its place.
 _STATES_A_SEQUENCE = 2  # The live one and a snapshot.
 _ACTIVATION_COPIES = 2  # Of the widest projection's inputs and outputs, that a step has at once.
 _PLENTY = 2**60
@@ -48,7 +47,7 @@ class MemoryPlan:
     kv: str
     max_context: int
     weight_bytes: int
-    working_bytes: int  # A step's activations and, on a CPU, the process itself.
+    working_bytes: int  # Activations, a vision tower's too, and on a CPU the process itself.
     bytes_per_1000_tokens: int
     bytes_per_sequence: int  # Recurrent states, or a whole window of the window layers.
     context: int  # The length of the one sequence that has to fit.
@@ -154,10 +153,12 @@ def _plan(source: ModelSource, hardware: _Hardware) -> MemoryPlan:
     except (IndexError, SharkrunError):  # There is no device, or the weights alone overfill it.
         budget = sizing.token_budget(manifest, None, MemoryBudget(_PLENTY, is_host=is_cpu))
 
-    # A GPU sets aside logits for every token of a step. A CPU allocates those that are wanted.
-    logit_bytes = 4 if manifest.pooling else _SAMPLED_LOGIT_BYTES
-    workspaces = [budget * activation_bytes for _ in ranks]
-    workspaces[0] += _PROCESS_BYTES if is_cpu else budget * logit_bytes * manifest.output_width
+    workspaces = [sizing.largest_step(manifest, budget) * activation_bytes for _ in ranks]
+    workspaces[0] += sizing.tower_bytes(manifest)
+    if is_cpu:
+        workspaces[0] += _PROCESS_BYTES + sizing.feature_bytes(manifest)
+    else:
+        workspaces[0] += sizing.gpu_logit_bytes(manifest, budget)
 
     def after_working(memory: MemoryBudget) -> MemoryBudget:
         if is_cpu:

@@ -18,6 +18,8 @@ from sharkrun.scheduling.plan import Plan
 from sharkrun.scheduling.sequences import Sequence, SequenceGroup
 from sharkrun.scheduling.tasks import EncoderStage, ImageSpan, LlmImage, Stats
 
+IMAGE_CACHE_TOKENS = 8192  # How many tokens' features are kept by default.
+
 
 @dataclass(slots=True)
 class _Unfinished:

@@ -19,7 +19,7 @@ from sharkrun.scheduling.costs import CostModel
 from sharkrun.scheduling.decode import DecodeScheduler
 from sharkrun.scheduling.drafts import Decoding, StepCosts
 from sharkrun.scheduling.fairness import Fairness
-from sharkrun.scheduling.image_encoder import ImageEncoder, keyed
+from sharkrun.scheduling.image_encoder import IMAGE_CACHE_TOKENS, ImageEncoder, keyed
 from sharkrun.scheduling.lora_rotation import LoraRotation
 from sharkrun.scheduling.no_cache import NoCache
 from sharkrun.scheduling.page_hashes import partial_page
@@ -70,7 +70,7 @@ class Scheduler:
         window_pages: int | None = None,
         state_slots: int = 0,
         image_block: int = 0,
-        image_cache_tokens: int = 8192,
+        image_cache_tokens: int = IMAGE_CACHE_TOKENS,
     ) -> None:
         """A model with a pool of window pages sets `window`, and a recurrent one `state_slots`.
 

@@ -18,6 +18,7 @@ from sharkrun.bundle.files import Bundle
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.server.models.budget import ModelSpec, size_models
 from sharkrun.server.models.pool import ModelPool
+from tests import pooling_models
 from tests.server.running import CHAT, MESSAGES, TEXT, Server, events, frozen
 from tests.server.test_preparing import until
 from tests.support import (
@@ -261,3 +262,22 @@ def test_caches_share_what_the_weights_leave(long_context):
 def test_a_model_that_could_never_load_is_refused_at_start_up(options, message):
     with pytest.raises(SharkrunError, match=message):
         sized(tiny_bundle(), **options)
+
+
+def test_a_draft_model_is_checked_at_start_up_and_an_embedder_has_none():
+    embedder = pooling_models.bundle(pooling_models.Embedder, "bert")
+    with pytest.raises(SharkrunError, match=r"m0: .* cannot be a draft model"):
+        sized(tiny_bundle(), speculate=embedder)
+    plain, drafting = (
+        sized(tiny_bundle(), embedder, pages=8, speculate=each)[0] for each in (None, tiny_bundle())
+    )
+    assert drafting[0].size > plain[0].size and drafting[1].size == plain[1].size
+
+
+def test_an_encoders_longest_input_counts_since_it_takes_one_step():
+    short = pooling_models.bundle(pooling_models.Embedder, "bert")
+    long = copy_bundle(short, scratch() / "model.vmfb")
+    edit_manifest(long, max_context=4096)
+    (by_context,), _ = sized(long, token_budget=256)
+    (by_budget,), _ = sized(short, token_budget=4096)
+    assert by_context.size == by_budget.size

@@ -17,6 +17,7 @@ from sharkrun.runtime.devices.gpu_memory import MemoryBudget
 from sharkrun.runtime.options import EngineOptions
 from sharkrun.scheduling.cache_specs import FULL
 from sharkrun.scheduling.hybrid_cache import host_share
+from sharkrun.scheduling.image_encoder import IMAGE_CACHE_TOKENS
 from sharkrun.scheduling.state_cache import SNAPSHOT_TOKENS
 from sharkrun.scheduling.tiered_pool import PoolSize
 from sharkrun.scheduling.window_cache import WindowShape
@@ -26,6 +27,8 @@ HOST_CAP = 4 << 30  # The most that a pool in host memory takes by default.
 _HOST_TOKEN_BUDGET = 256
 _GPU_TOKEN_BUDGET = 2048
 _ENCODER_BUDGET_FACTOR = 4  # Encoders are small, and their steps hold no stream up.
+_TOWER_COPIES = 16  # Of a stage's input, for all that a layer holds at once. SmolVLM takes 11.
+_SAMPLED_LOGIT_BYTES = 9  # On a GPU: the logit, and the sampler's copy of it and its place.
 _MIN_DISK_PAGES = 32
 _TABLE_BYTES = 32 << 20  # For page tables, masks and edits, whose buffer grows as it has to.
 _MAX_PAGES = 2**31 - 1
@@ -71,6 +74,33 @@ def token_budget(manifest: Manifest, asked: int | None, memory: MemoryBudget) ->
     if asked > most:
         raise SharkrunError(f"this device allows a --token-budget of {most} at most")
     return asked
+
+
+def largest_step(manifest: Manifest, budget: int) -> int:
+    """Returns the most tokens in a step. An encoder's input is never cut, nor are some images."""
+    if manifest.is_encoder:
+        return max(budget, manifest.max_context)
+    return budget + manifest.image_block
+
+
+def gpu_logit_bytes(manifest: Manifest, budget: int) -> int:
+    """A GPU sets aside logits for every token of a step. A CPU allocates those that are wanted."""
+    return budget * manifest.output_width * (4 if manifest.pooling else _SAMPLED_LOGIT_BYTES)
+
+
+def tower_bytes(manifest: Manifest) -> int:
+    """Estimates a vision tower's working memory for its largest image, on the first device."""
+    if not (vision := manifest.vision):
+        return 0
+    num_patches = vision.max_tokens * vision.merge_size**2
+    largest = max(num_patches // each.patches_per_row * each.width for each in vision.stages)
+    return 4 * _TOWER_COPIES * largest
+
+
+def feature_bytes(manifest: Manifest) -> int:
+    """Returns the host memory of the images' features that are kept, and of one image more."""
+    vision = manifest.vision
+    return 4 * (IMAGE_CACHE_TOKENS + vision.max_tokens) * vision.feature_width if vision else 0
 
 
 def after_workspace(memory: MemoryBudget, workspace_bytes: Sequence[int]) -> MemoryBudget:

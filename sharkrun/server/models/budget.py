@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sharkrun.bundle.files import TOKENIZER, VMFB, Bundle
+from sharkrun.engine import open_draft
 from sharkrun.errors import SharkrunError
 from sharkrun.runtime.devices.placement import HOST, find_memories
 from sharkrun.runtime.kv_cache import sizing
@@ -93,8 +94,9 @@ class _Sizer:
         }
         self._manifest = manifest
         self._draft = None
-        if spec.options.speculate not in (None, "ngram"):
-            self._draft = Bundle(str(spec.options.speculate)).manifest
+        speculate = spec.options.speculate
+        if speculate is not None and speculate != "ngram" and not manifest.pooling:
+            self._draft = open_draft(speculate, manifest).manifest
         memories = list(self._memories.values())
         self._check_weights_fit()
         token_budget = sizing.token_budget(manifest, spec.options.token_budget, memories[0])
@@ -160,7 +162,7 @@ class _Sizer:
         return SizedModel(self._spec._replace(options=options), self._fixed_bytes + pools, capacity)
 
     def _count_fixed_bytes(self, token_budget: int) -> Bytes:
-        """Counts the weights, the processes, the adapters, and a step's working memory."""
+        """Counts the weights, the processes, the adapters, and the working memory."""
         manifest = self._manifest
         options = self._spec.options
         files = manifest.files
@@ -170,13 +172,15 @@ class _Sizer:
         widest = max(map(sum, manifest.adaptable.values()), default=_UNLISTED_WIDTH)
         for name, memory in self._memories.items():
             size[name] += sizing.weight_bytes(manifest, memory.devices)
-            size[name] += token_budget * widest * _ACTIVATION_BYTES
+            size[name] += sizing.largest_step(manifest, token_budget) * widest * _ACTIVATION_BYTES
             size[name] += min(len(adapters), options.max_adapters) * max(adapters, default=0)
             if not memory.is_host:
                 size[name] += _GPU_CONTEXT_BYTES
         first = next(iter(self._memories))
-        if not manifest.cpu_architecture:  # A GPU sets aside logits for every token of a step.
-            size[first] += token_budget * 4 * manifest.output_width
+        size[first] += sizing.tower_bytes(manifest)
+        size[HOST] += sizing.feature_bytes(manifest)
+        if not manifest.cpu_architecture:
+            size[first] += sizing.gpu_logit_bytes(manifest, token_budget)
         if self._draft:
             size[HOST] += _WORKER_BYTES
             size[first] += sizing.weight_bytes(self._draft, range(self._draft.num_devices))
