@@ -220,9 +220,7 @@ def _num_threads(stage: ops.Stage, target: Target) -> int:
     if isinstance(stage, prepare.Prepare):  # A norm's order of sums depends on it.
         return Slices(stage.op.matrix, target).threads
     if isinstance(stage, tiled.Tiled):
-        return tiled.THREADS
-    if isinstance(stage, gemm.Gemm):
-        return gemm_tile.THREADS
+        return gemm_tile.THREADS if isinstance(stage, gemm.Gemm) else tiled.THREADS
     if isinstance(stage, ops.RotateAndStore | gpu_store.Store):
         return gpu_store.THREADS
     if isinstance(stage, ops.AttendBidirectional):

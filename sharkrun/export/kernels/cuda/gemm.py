@@ -34,6 +34,7 @@ from sharkrun.export.kernels.dsl.values import F32, I32, INDEX, Value, ceil_div
 from sharkrun.export.kernels.dsl.workgroup import Strip
 from sharkrun.export.kernels.gpu.bands import own_band
 from sharkrun.export.kernels.gpu.slices import ENOUGH_WORKGROUPS, Slices
+from sharkrun.export.kernels.gpu.tiled import Tiled
 from sharkrun.export.kernels.gpu.workgroup import GpuWorkgroup
 from sharkrun.export.ops import Project, Shapes, Stage
 from sharkrun.export.weights.packing import Matrix
@@ -54,17 +55,8 @@ def may_split(matrix: Matrix, target: Target) -> bool:
 
 
 @dataclass(frozen=True)
-class Gemm(Stage):
-    """Computes the rest of a projection, from prepared rows."""
-
-    op: Project
-
-    @property
-    def label(self) -> str:
-        return f"{self.op.role}_tiled"
-
-    def results(self, *arguments: Any) -> Shapes:
-        return self.op.results(*arguments)
+class Gemm(Tiled):
+    """`Tiled`, with this kernel."""
 
 
 @dataclass(frozen=True)
