@@ -24,7 +24,8 @@ class AttendBidirectional(Op):
     head_dim: int
     window: int = 0  # If set, a token sees this many tokens on each side.
     scale: float = 0.0  # Of the scores. 0 stands for head_dim ** -0.5.
-    operands: str = "f32"  # Of a GPU's matrix instruction: f32, f16 or bf16. f16 saturates.
+    # Of a GPU's matrix instruction: f32, f16 or bf16. f16 saturates. A CPU may take f16 as bf16.
+    operands: str = "f32"
 
     @property
     def group_size(self) -> int:

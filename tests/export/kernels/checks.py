@@ -9,7 +9,7 @@ import torch
 from sharkrun.bundle.signature import Picked
 from sharkrun.export import ops
 from sharkrun.export.dtypes import DTYPES, FLOATS
-from sharkrun.export.kernels.cpu import bf16_attention
+from sharkrun.export.kernels.cpu import bf16_attention, bidirectional
 from sharkrun.export.kernels.cpu.dots import dots_for
 from sharkrun.export.kernels.gpu.pages import operand_type
 from sharkrun.export.weights.quantise import QuantisedFormat
@@ -37,7 +37,7 @@ ON_CUDA = {"sm_90": "project_(bf16|q8_gated|wider|long|experts_q8)$|both_large_|
 # These instruction sets add a few instructions to another, and get the cases that use them.
 ON_CPU = {
     "amx": "project_(q|iq|nvfp4|int8|bf16|experts|outliers_q8)|attend|multiply",
-    "avx512bf16": "project_bf16|attend|multiply_bf16",
+    "avx512bf16": "project_bf16|attend|multiply_bf16|bidirectional_(f16|odd)",
     "avxvnni": "project_(q8_(gated|tall)|q5_k|iq4)|multiply_q8",
     "dotprod": "project_(q8_gated|q5_k)|multiply_q8",
     "i8mm": "project_(q8_tall|q6_k|iq4|mxfp4)|multiply_q8",
@@ -49,6 +49,8 @@ def cpu_rounding(isa, op):
     """Names the type that a CPU rounds an op's activations to, if it does."""
     if isinstance(op, ops.Attend):
         return "bf16" if bf16_attention.suits(isa, op) else None
+    if isinstance(op, ops.AttendBidirectional):
+        return "bf16" if bidirectional.rounds_to_bf16(isa, op) else None
     if not isinstance(op, ops.Project):
         return None
     if isinstance(op.matrix.format, QuantisedFormat) and op.matrix.format.has_integer_codes:

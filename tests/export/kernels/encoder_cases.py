@@ -38,12 +38,13 @@ def encoder_cases(order):
         ),
         "bidirectional_bias": bidirectional(1, 1, 72, reach=20, scale=0.2),
         "bidirectional_window": bidirectional(2, 1, 134, window=9, operands="bf16"),
+        "bidirectional_f16": bidirectional(2, 2, 32, operands="f16"),
         "project_f32_gelu": projection(order, "f32", 37, 3, False, "gelu", "bias residual"),
     }
     if order == "gpu":
-        made["bidirectional_f16"] = bidirectional(2, 2, 32, operands="f16")
         made["hadamard"] = Case(ops.Hadamard(), [(torch.randn(3, 288),)], {0: 1})
     else:
+        made["bidirectional_odd"] = bidirectional(2, 2, 37, reach=5, operands="f16")
         plain = projection(order, "q8", 37, 64, extras="bias")
         made["project_q8_rotated"] = replace(plain, op=replace(plain.op, rotates=True))
     return made

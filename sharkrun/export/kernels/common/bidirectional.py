@@ -36,7 +36,10 @@ class QueryTile:
     ) -> None:
         self._op = op
         self._qkv = qkv
-        index, self.head = workgroup.grid(num_tiles(qkv, rows, size, 1), op.num_heads)
+        if workgroup.is_gpu:
+            index, self.head = workgroup.grid(num_tiles(qkv, rows, size, 1), op.num_heads)
+        else:  # A thread then reads along the tokens' rows, and finds the next head prefetched.
+            self.head, index = workgroup.grid(op.num_heads, num_tiles(qkv, rows, size, 1))
         row, first_query, num_queries = find_tile(workgroup, qkv, rows, index, size, 1)
         self.first_query = first_query.to(INDEX)
         self.num_queries = num_queries.to(INDEX)

@@ -54,13 +54,17 @@ def erf(workgroup: Workgroup, x: Value) -> Value:
     return (x < 0.0).where(tail - 1.0, 1.0 - tail)
 
 
+def exp2(workgroup: Workgroup, x: Value) -> Value:
+    """Computes 2**x for x from -125 to 127, in half the instructions of `Workgroup.exp`."""
+    rounded = x + ROUNDER  # Its low bits are the nearest integer.
+    power = _polynomial(workgroup, x - (rounded.view(I32) - ROUNDER_BITS).to(F32), _EXP2)
+    return (power.view(I32) + (rounded.view(I32) << 23)).view(F32)
+
+
 def gelu(workgroup: Workgroup, x: Value) -> Value:
     """Computes max(x, 0) - |x| * tail(|x|), with no division. Its absolute error is below 5e-7."""
     size = x.math("absf").min(_NORMAL_TAIL_END)
-    exponent = _polynomial(workgroup, size, _LOG2_NORMAL_TAIL)
-    rounded = exponent + ROUNDER  # Its low bits are the nearest integer.
-    power = _polynomial(workgroup, exponent - (rounded.view(I32) - ROUNDER_BITS).to(F32), _EXP2)
-    tail = (power.view(I32) + (rounded.view(I32) << 23)).view(F32)
+    tail = exp2(workgroup, _polynomial(workgroup, size, _LOG2_NORMAL_TAIL))
     return workgroup.fma(size * -1.0, tail, (x < 0.0).where(0.0, x))
 
 

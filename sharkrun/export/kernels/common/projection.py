@@ -21,7 +21,7 @@ from typing import Any, NamedTuple, Self
 from sharkrun.export.kernels.common.elementary import gelu
 from sharkrun.export.kernels.common.paged import find_row
 from sharkrun.export.kernels.dsl.memory import Buffer
-from sharkrun.export.kernels.dsl.values import INDEX, Value
+from sharkrun.export.kernels.dsl.values import INDEX, Value, concatenate
 from sharkrun.export.kernels.dsl.workgroup import Strip, Workgroup
 from sharkrun.export.ops import Project
 from sharkrun.export.ops.projection import SWIGLU_ALPHA, SWIGLU_LIMIT
@@ -109,6 +109,36 @@ class Projection:
 
         `sums` has one value for each part: the gate's and the up matrix's, or just one.
         """
+        parts = self._biased(workgroup, band, row, strip, sums)
+        y = self._activate(workgroup, *parts) if self.op.activation else parts[0]
+        return self._with_residual(workgroup, row, strip, y)
+
+    def interleaved_epilogue(
+        self,
+        workgroup: Workgroup,
+        band: Band,
+        first_row: Value,
+        strip: Strip,
+        sums: Sequence[Sequence[Value]],
+    ) -> None:
+        """Is `epilogue` for a CPU's consecutive rows, whose number is a power of two.
+
+        An activation is a long chain of instructions. One wide vector runs the rows' side by side.
+        """
+        rows = [first_row + offset for offset in range(len(sums))]
+        by_row = [
+            self._biased(workgroup, band, row, strip, own)
+            for row, own in zip(rows, sums, strict=True)
+        ]
+        parts = [concatenate(part) for part in zip(*by_row, strict=True)]
+        y = self._activate(workgroup, *parts) if self.op.activation else parts[0]
+        for row, own in zip(rows, y.split(workgroup.width), strict=True):
+            finished = self._with_residual(workgroup, row, strip, own)
+            workgroup.write(self.out.by_rows().at(row), strip, finished)
+
+    def _biased(
+        self, workgroup: Workgroup, band: Band, row: Value, strip: Strip, sums: Sequence[Value]
+    ) -> list[Value]:
         outputs = self.matrix.outputs
         parts = []
         for part, y in enumerate(sums):
@@ -120,7 +150,9 @@ class Projection:
                 added = self.added.shaped(row=None, part=len(sums), output=outputs)
                 y += workgroup.read(added.at(row, part), strip)
             parts.append(y)
-        y = self._activate(workgroup, *parts) if self.op.activation else parts[0]
+        return parts
+
+    def _with_residual(self, workgroup: Workgroup, row: Value, strip: Strip, y: Value) -> Value:
         if self.residual:
             y += workgroup.read(self.residual.by_rows().at(row), strip)
         return y

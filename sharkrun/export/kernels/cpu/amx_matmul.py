@@ -25,8 +25,8 @@ from sharkrun.export.kernels.common.projection import Band, Projection
 from sharkrun.export.kernels.cpu import amx
 from sharkrun.export.kernels.cpu.activations import (
     add_group,
-    chunks_of_row,
-    round_chunk,
+    chunks_of_rows,
+    round_chunks,
 )
 from sharkrun.export.kernels.cpu.amx import ROWS, Amx
 from sharkrun.export.kernels.cpu.prefetch import Prefetcher
@@ -83,7 +83,7 @@ class AmxMultiplier(ABC):
         kernel = self.kernel
         with (
             kernel.loop(0, band.num_rows) as row,
-            chunks_of_row(self.workgroup, self.job, band.first_row + row) as (chunk, x),
+            chunks_of_rows(self.workgroup, self.job, [band.first_row + row]) as (chunk, (x,)),
         ):
             self._store_chunk(row // ROWS, row % ROWS, chunk, x)
         with (
@@ -164,13 +164,13 @@ class _IntegerMultiplier(AmxMultiplier):
         return CHUNK // self.layout.sums_per_chunk
 
     def _store_chunk(self, strip: Value, row: Value, chunk: Value, x: Value) -> None:
-        rounded = round_chunk(self.workgroup, self.format, x)
-        self.activations[strip, chunk, row, 0] = rounded.words
-        for index, total in enumerate(rounded.sums):
-            terms = self.row_terms.at(strip, chunk * len(rounded.sums) + index)
-            terms[0, row] = rounded.scale
+        (words,), scale, sums = round_chunks(self.workgroup, self.format, [x])
+        self.activations[strip, chunk, row, 0] = words
+        for index, total in enumerate(sums):
+            terms = self.row_terms.at(strip, chunk * len(sums) + index)
+            terms[0, row] = scale
             if self.format.has_offsets:
-                terms[1, row] = total.to(F32) * rounded.scale
+                terms[1, row] = total.to(F32) * scale
 
     def multiply_pair(self, unit: Amx, first_tile: Value, num_strips: Value) -> None:
         tile_words = self.matrix.tile_words

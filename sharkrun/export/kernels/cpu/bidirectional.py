@@ -1,4 +1,4 @@
-"""Bidirectional attention on a CPU: FlashAttention in f32, with a vector's lanes along queries.
+"""Bidirectional attention on a CPU: FlashAttention, with a vector's lanes along queries.
 
 A workgroup transposes its tile of up to 48 queries, and takes the keys in spans of 64:
 
@@ -6,22 +6,43 @@ A workgroup transposes its tile of up to 48 queries, and takes the keys in spans
     2. The online softmax turns the scores into weights, and updates each query's max and sum.
     3. acc[d][query] = acc[d][query] * rescale + sum over keys of v[key][d] * weight[key][query]
 
-Keys and values are broadcast from where the projection left them, so they are never packed, and a
-head may have any size. No step sums across lanes. The output is acc / sum, transposed back.
+In f32, keys and values are broadcast from where the projection left them, so they are never packed.
+No step sums across lanes, and a head may have any size. The output is acc / sum, transposed back.
+
+A bf16 dot product takes two terms of a sum at once. For it, the operands are rounded and packed as
+words: two dimensions to a word in step 1, and two keys in step 3.
 
 `common/bidirectional.py` has the tensors' layouts. The three arrays above are in scratch.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 
+from sharkrun.export.compiler.targets import InstructionSet
 from sharkrun.export.kernels.common.bidirectional import QueryTile
+from sharkrun.export.kernels.common.elementary import exp2
 from sharkrun.export.kernels.cpu.workgroup import LANES, LINE_WORDS, CpuWorkgroup
-from sharkrun.export.kernels.dsl.memory import Buffer
-from sharkrun.export.kernels.dsl.values import F32, Value, ceil_div
-from sharkrun.export.kernels.dsl.workgroup import LOWEST
+from sharkrun.export.kernels.dsl.builder import Variable
+from sharkrun.export.kernels.dsl.memory import Buffer, View
+from sharkrun.export.kernels.dsl.values import (
+    BF16,
+    F32,
+    I32,
+    Value,
+    ceil_div,
+    concatenate,
+    intrinsic,
+)
+from sharkrun.export.kernels.dsl.workgroup import LOWEST, Strip
 from sharkrun.export.ops import AttendBidirectional
 
 _SPAN = 64
+_LEAST_EXPONENT = -125.0
+
+
+def rounds_to_bf16(isa: InstructionSet, op: AttendBidirectional) -> bool:
+    """Beside AMX it stays f32, since only Zen has been timed with the bf16 dot product."""
+    return op.operands != "f32" and bool(isa.bf16_dot) and not isa.has_amx
 
 
 def attend(
@@ -32,11 +53,15 @@ def attend(
     bias: Buffer | None,
     out: Buffer,
 ) -> None:
-    _Attention(workgroup, op, qkv, rows, bias).compute(out)
+    kind = _BFloat16Attention if rounds_to_bf16(workgroup.isa, op) else _Attention
+    kind(workgroup, op, qkv, rows, bias).compute(out)
 
 
 class _Attention:
     """One workgroup. A `column` is the index of a vector's first query in the tile."""
+
+    word = F32
+    terms_per_word = 1
 
     def __init__(
         self,
@@ -55,7 +80,9 @@ class _Attention:
         self.size = size = workgroup.num_accumulators // self.height * LANES
         self.tile = QueryTile(workgroup, op, qkv, rows, size)
         padded_dim = ceil_div(op.head_dim, LANES) * LANES
-        self.queries = kernel.local_array(F32, dim=padded_dim, query=size)
+        self.head_words = ceil_div(op.head_dim, self.terms_per_word)
+        self.padded_words = ceil_div(self.head_words, LANES) * LANES
+        self.queries = kernel.local_array(self.word, word=self.padded_words, query=size)
         self.acc = kernel.local_array(F32, dim=padded_dim, query=size)
         self.scores = kernel.local_array(F32, key=_SPAN, query=size)
         self.max, self.sum, self.rescale = (kernel.local(size, F32) for _ in range(3))
@@ -72,8 +99,11 @@ class _Attention:
                 for columns in self._each_width():
                     self._score(span_start, num_keys, columns)
                 self._softmax(span_start, num_keys)
+                weights = self._weights(num_keys)
+                values = self._values(span_start, num_keys)
+                num_words = ceil_div(num_keys, self.terms_per_word)
                 for columns in self._each_width():
-                    self._accumulate_values(span_start, num_keys, columns)
+                    self._accumulate(weights, values, num_words, columns)
             self._finish(out)
 
     def _each_width(self) -> Iterator[range]:
@@ -84,17 +114,53 @@ class _Attention:
 
     def _start(self) -> None:
         """Scales and transposes the queries, and clears their softmax states."""
-        workgroup = self.workgroup
         zeros = self.kernel.constant(0.0, F32 * LANES)
         with self.kernel.loop(0, self.tile.num_queries, LANES) as column:
             # Above LOWEST, so that a masked score gets no weight even if a whole span is masked.
             self.max[column] = zeros + LOWEST / 2
             self.sum[column] = zeros
-            with workgroup.across(self.op.head_dim) as strip:
-                queries = [workgroup.read(self.tile.query(column + n), strip) for n in range(LANES)]
-                for d, vector in enumerate(_transposed(queries)):
-                    self.queries[strip.start + d, column] = vector * self.op.softmax_scale
-                    self.acc[strip.start + d, column] = zeros
+            with self.kernel.loop(0, self.op.head_dim) as d:
+                self.acc[d, column] = zeros
+            with self.kernel.loop(0, self.padded_words, LANES) as first:
+                queries = [self._query(self.tile.query(column + n), first) for n in range(LANES)]
+                for offset, vector in enumerate(_transposed(queries)):
+                    self.queries[first + offset, column] = vector
+
+    def _query(self, query: View, first_word: Value) -> Value:
+        """Reads and scales a vector of a query's words."""
+        vectors = []
+        for strip in self._strips(first_word):
+            query.prefetch(strip.start + self.op.head_dim)  # This thread may take the next head.
+            vectors.append(self.workgroup.read(query, strip) * self.op.softmax_scale)
+        return self._as_words(vectors)
+
+    def _strips(self, first_word: Value) -> Iterator[Strip]:
+        """Yields the strips of a head's dimensions that make a vector of words."""
+        head_dim = self.op.head_dim
+        for offset in range(0, self.terms_per_word * LANES, LANES):
+            start = first_word * self.terms_per_word + offset
+            index = self.workgroup.lane + start
+            is_padded = head_dim != self.padded_words * self.terms_per_word
+            yield Strip(start, index, index < head_dim if is_padded else None)
+
+    def _as_words(self, vectors: list[Value]) -> Value:
+        return vectors[0]
+
+    def _keys(self, tokens: list[Value]) -> list[View]:
+        """Gives each token's key, as words."""
+        return [self.tile.key(token) for token in tokens]
+
+    def _weights(self, num_keys: Value) -> View:
+        """Gives the span's weights, as [word][query]."""
+        return self.scores
+
+    def _values(self, span_start: Value, num_keys: Value) -> View:
+        """Gives the span's values, as [word][dim]."""
+        first = self.tile.value(span_start)
+        return first.buffer.strided(first.offset, key=first.buffer.fixed(1), dim=1)
+
+    def _add_products(self, total: Variable, words: Value, word: Value) -> None:
+        total.set(self.workgroup.fma(words, word, total))
 
     def _score(self, span_start: Value, num_keys: Value, columns: range) -> None:
         """Step 1."""
@@ -105,14 +171,14 @@ class _Attention:
                 for ahead in (self.tile.key(token + self.height), self.tile.value(token)):
                     for line in range(0, self.op.head_dim, LINE_WORDS):
                         ahead.prefetch(line)
-            keys = [self.tile.key(token) for token in tokens]
+            keys = self._keys(tokens)
             dots = [[workgroup.variable(0.0) for _ in columns] for _ in keys]
-            with self.kernel.loop(0, self.op.head_dim) as d:
-                queries = [self.queries.load(d, column, lanes=LANES) for column in columns]
+            with self.kernel.loop(0, self.head_words) as at:
+                queries = [self.queries.load(at, column, lanes=LANES) for column in columns]
                 for key, key_dots in zip(keys, dots, strict=True):
-                    number = key[d]
+                    word = key[at]
                     for dot, query in zip(key_dots, queries, strict=True):
-                        dot.set(workgroup.fma(query, number, dot))
+                        self._add_products(dot, query, word)
             for n, key_dots in enumerate(dots):
                 for column, dot in zip(columns, key_dots, strict=True):
                     self.scores.starting_at(first)[n, column] = dot
@@ -141,21 +207,23 @@ class _Attention:
                 new_max.set(score.max(new_max))
             span_sum = workgroup.variable(0.0)
             with kernel.loop(0, num_keys) as key:
-                weight = workgroup.exp(self.scores.load(key, column, lanes=LANES) - new_max)
+                weight = self._weight(self.scores.load(key, column, lanes=LANES) - new_max)
                 self.scores[key, column] = weight
                 span_sum.set(span_sum + weight)
-            rescale = workgroup.exp(old_max - new_max)
+            rescale = self._weight(old_max - new_max)
             self.rescale[column] = rescale
             self.max[column] = new_max
             self.sum[column] = workgroup.fma(self.sum.load(column, LANES), rescale, span_sum)
 
-    def _accumulate_values(self, span_start: Value, num_keys: Value, columns: range) -> None:
+    def _weight(self, below_max: Value) -> Value:
+        """Returns e**below_max. That is exactly 0 for a masked score."""
+        exponent = below_max * math.log2(math.e)
+        return (exponent >= _LEAST_EXPONENT).where(exp2(self.workgroup, exponent), 0.0)
+
+    def _accumulate(self, weights: View, values: View, num_words: Value, columns: range) -> None:
         """Step 3."""
         kernel = self.kernel
         height = next(n for n in range(self.height, 0, -1) if self.op.head_dim % n == 0)
-        first_value = self.tile.value(span_start)
-        row_size = first_value.buffer.fixed(1)
-        values = first_value.buffer.strided(first_value.offset, key=row_size, dim=1)
         with kernel.loop(0, self.op.head_dim, height) as first_dim:
             stored = self.acc.starting_at(first_dim)
             rescales = {column: self.rescale.load(column, LANES) for column in columns}
@@ -164,12 +232,12 @@ class _Attention:
                 for d in range(height)
                 for column in columns
             }
-            with kernel.loop(0, num_keys) as key:
-                weights = {column: self.scores.load(key, column, lanes=LANES) for column in columns}
+            with kernel.loop(0, num_words) as at:
+                vectors = {column: weights.load(at, column, lanes=LANES) for column in columns}
                 for d in range(height):
-                    number = values.starting_at(key, first_dim)[0, d]
-                    for column, weight in weights.items():
-                        acc[d, column].set(self.workgroup.fma(weight, number, acc[d, column]))
+                    word = values.starting_at(at, first_dim)[0, d]
+                    for column, vector in vectors.items():
+                        self._add_products(acc[d, column], vector, word)
             for place, total in acc.items():
                 stored[place] = total
 
@@ -183,6 +251,62 @@ class _Attention:
                 for n, vector in enumerate(_transposed(by_dim)):
                     with self.kernel.when(column + n < self.tile.num_queries):
                         workgroup.write(self.tile.output(out, column + n), strip, vector)
+
+
+class _BFloat16Attention(_Attention):
+    word = I32
+    terms_per_word = 2
+
+    def __init__(
+        self,
+        workgroup: CpuWorkgroup,
+        op: AttendBidirectional,
+        qkv: Buffer,
+        rows: Buffer,
+        bias: Buffer | None,
+    ) -> None:
+        super().__init__(workgroup, op, qkv, rows, bias)
+        array = self.kernel.local_array
+        self.keys = array(I32, key=self.height, word=self.padded_words)
+        self.weights = array(I32, word=_SPAN // 2, query=self.size)
+        self.values = array(I32, word=_SPAN // 2, dim=2 * self.padded_words)
+
+    def _as_words(self, vectors: list[Value]) -> Value:
+        return self.workgroup.to_bf16(concatenate(vectors)).view(I32)
+
+    def _keys(self, tokens: list[Value]) -> list[View]:
+        with self.kernel.loop(0, self.padded_words, LANES) as first:
+            for n, key in enumerate(super()._keys(tokens)):
+                vectors = [self.workgroup.read(key, strip) for strip in self._strips(first)]
+                self.keys[n, first] = self._as_words(vectors)
+        return [self.keys.at(n) for n in range(len(tokens))]
+
+    def _weights(self, num_keys: Value) -> View:
+        with self.kernel.loop(0, self.tile.num_queries, LANES) as column:
+            with self.kernel.when(num_keys % 2 == 1):
+                self.scores[num_keys, column] = self.kernel.constant(0.0, F32 * LANES)
+            with self.kernel.loop(0, ceil_div(num_keys, 2)) as at:
+                pair = [self.scores.load(at * 2 + n, column, lanes=LANES) for n in (0, 1)]
+                self.weights[at, column] = self._paired(pair)
+        return self.weights
+
+    def _values(self, span_start: Value, num_keys: Value) -> View:
+        workgroup = self.workgroup
+        with self.kernel.loop(0, ceil_div(num_keys, 2)) as at:
+            pair = [self.tile.value(span_start + at * 2 + n) for n in (0, 1)]
+            with workgroup.across(self.op.head_dim) as strip:
+                vectors = [workgroup.read(value, strip) for value in pair]
+                self.values[at, strip.start] = self._paired(vectors)
+        return self.values
+
+    def _paired(self, vectors: list[Value]) -> Value:
+        """Makes a word of two vectors' numbers in each lane."""
+        lanes = [lane + offset for lane in range(LANES) for offset in (0, LANES)]
+        return self.workgroup.to_bf16(concatenate(vectors)).shuffle(lanes).view(I32)
+
+    def _add_products(self, total: Variable, words: Value, word: Value) -> None:
+        operands = words.view(BF16), word.splat(LANES).view(BF16)
+        total.set(intrinsic(self.workgroup.isa.bf16_dot, total.type, total, *operands))
 
 
 def _transposed(vectors: Sequence[Value]) -> Sequence[Value]:

@@ -9,22 +9,22 @@ Algorithm. Each group of inputs is summed exactly (`dots`), then scaled and adde
                         while all the band's rows pass. The totals are in memory. It needs
                         AVX-512's 32 registers.
 
-Memory. A band's prepared rows are in the thread's scratch. The weight-stationary loop stores
-[chunk][row] in place of [row][chunk], so that it reads in order too.
+Memory. A band's prepared rows are in the thread's scratch. The weight-stationary loop stores its
+codes as [chunk][row], so that it reads in order too.
 
     codes          i32 [row][chunk][octet][word]
-    terms          f32 [row][chunk][group][term]
-    initial sums   i32 [row][chunk][group]
+    terms          f32 [chunk][group][term][row]
+    initial sums   i32 [chunk][group][row]
 """
 
 import itertools
 from collections.abc import Sequence
 
-from sharkrun.export.kernels.common.projection import Projection
+from sharkrun.export.kernels.common.projection import Band, Projection
 from sharkrun.export.kernels.cpu.activations import (
     add_group,
-    chunks_of_row,
-    round_chunk,
+    chunks_of_rows,
+    round_chunks,
     sums_start,
 )
 from sharkrun.export.kernels.cpu.dots import Dots, dots_for
@@ -42,6 +42,8 @@ _PASSING_ROWS = (2, 1)  # At a time. With more, stationary weights are spilled f
 
 
 class OutputStationaryMicrokernel(Microkernel):
+    rounded_together: tuple[int, ...] = (1,)  # Rows at a time, most first.
+
     def __init__(
         self, workgroup: CpuWorkgroup, job: Projection, format: QuantisedFormat, max_rows: int
     ) -> None:
@@ -57,26 +59,34 @@ class OutputStationaryMicrokernel(Microkernel):
         array = self.kernel.local_array
         chunks = {"row": self.band_size, "chunk": self.matrix.num_chunks}
         self.codes = array(I32, **chunks, octet=CHUNK // _OCTET, word=octet_words)
-        self.terms = array(F32, **chunks, group=layout.sums_per_chunk, term=layout.num_terms)
-        self.initial_sums = array(I32, **chunks, group=layout.sums_per_chunk)
+        groups = {"chunk": self.matrix.num_chunks, "group": layout.sums_per_chunk}
+        self.terms = array(F32, **groups, term=layout.num_terms, row=self.band_size)
+        self.initial_sums = array(I32, **groups, row=self.band_size)
 
     def tiles_at_once(self, num_rows: int) -> int:
         # Zen, with its narrower registers, reads one tile faster than two neighbours. Floats cannot
         # afford that: with so few chains of sums, FMA would stall.
         return super().tiles_at_once(num_rows) if self.workgroup.isa.lanes == LANES else 1
 
-    def prepare(self, row: Value, source_row: Value) -> None:
+    def prepare(self, band: Band) -> None:
         workgroup = self.workgroup
         # Starting a sum at -zero_point * sum(activations) lets the weights stay unsigned.
         zero_point = 0 if workgroup.isa.dots_are_signed else self.format.cpu_zero_point
-        with chunks_of_row(workgroup, self.job, source_row) as (chunk, x):
-            rounded = round_chunk(workgroup, self.format, x)
-            self.codes[row, chunk, 0, 0] = rounded.words
-            for group, total in enumerate(rounded.sums):
-                self.initial_sums[row, chunk, group] = self.start - total * zero_point
-                self.terms[row, chunk, group, 0] = rounded.scale
-                if self.format.has_offsets:
-                    self.terms[row, chunk, group, 1] = total.to(F32) * rounded.scale
+        for row, height in self.workgroup.strips_of_rows(band.num_rows, self.rounded_together):
+            sources = [band.first_row + row + offset for offset in range(height)]
+            with chunks_of_rows(workgroup, self.job, sources) as (chunk, values):
+                for source in sources if height > 1 else ():  # The next rows.
+                    for line in range(0, CHUNK, LINE_WORDS):
+                        ahead = self.job.x.by_rows().starting_at(source, chunk * CHUNK)
+                        ahead.prefetch(height, line)
+                words, scales, sums = round_chunks(workgroup, self.format, values)
+                for offset, own in enumerate(words):
+                    self.codes.starting_at(row, chunk)[offset, 0, 0, 0] = own
+                for group, totals in enumerate(sums):
+                    self.initial_sums[chunk, group, row] = self.start - totals * zero_point
+                    self.terms[chunk, group, 0, row] = scales
+                    if self.format.has_offsets:
+                        self.terms[chunk, group, 1, row] = totals.to(F32) * scales
 
     def multiply_pair(self, first_tile: Value, num_rows: Value, sums: View) -> None:
         if self.workgroup.isa.lanes == LANES:
@@ -121,8 +131,8 @@ class OutputStationaryMicrokernel(Microkernel):
     def _start_dots(
         self, first_row: Value, num_rows: int, num_tiles: int, index: Value, group: int
     ) -> Dots:
-        initial_sums = self.initial_sums.starting_at(first_row, index)
-        initials = [initial_sums[row, 0, group] for row in range(num_rows)]
+        initial_sums = self.initial_sums.at(index, group).starting_at(first_row)
+        initials = [initial_sums[row] for row in range(num_rows)]
         kind = dots_for(self.workgroup.isa, self.format, num_rows)
         return kind(self.workgroup, self.format, initials, num_tiles)
 
@@ -140,9 +150,9 @@ class OutputStationaryMicrokernel(Microkernel):
         index: Value,
         group: int,
     ) -> None:
-        terms = self.terms.starting_at(first_row, index, group)
+        terms = self.terms.at(index, group).starting_at(0, first_row)
         for row, row_totals in enumerate(totals):
-            row_terms = [terms[row, 0, 0, term] for term in range(self.layout.num_terms)]
+            row_terms = [terms[term, row] for term in range(self.layout.num_terms)]
             for tile, total in enumerate(row_totals):
                 sums = dots.total(row, tile)
                 add_group(self.workgroup, total, sums, self.start, weight_terms[tile], row_terms)
@@ -151,14 +161,14 @@ class OutputStationaryMicrokernel(Microkernel):
 class WeightStationaryMicrokernel(OutputStationaryMicrokernel):
     """Multiplies pairs with stationary weights. A single row's streams still use `multiply`."""
 
-    def start_band(self, num_rows: Value) -> None:
-        def transposed(array: View) -> View:
-            size = array.strides["chunk"]
-            return array.buffer.strided(**array.strides | {"row": size, "chunk": num_rows * size})
+    rounded_together = (8, 1)
 
-        self.codes = transposed(self.codes)
-        self.terms = transposed(self.terms)
-        self.initial_sums = transposed(self.initial_sums)
+    def prepare(self, band: Band) -> None:
+        size = self.codes.strides["chunk"]
+        strides = self.codes.strides | {"row": size, "chunk": band.num_rows * size}
+        self.codes = self.codes.buffer.strided(**strides)
+        self._band = band
+        super().prepare(band)
 
     def multiply_pair(self, first_tile: Value, num_rows: Value, sums: View) -> None:
         with self.kernel.loop(0, num_rows) as row:
@@ -167,8 +177,23 @@ class WeightStationaryMicrokernel(OutputStationaryMicrokernel):
         with self.kernel.loop(0, self.matrix.num_chunks) as index:
             chunks = self._chunks([first_tile, first_tile + 1], index)
             self._prefetch(chunks, index, are_distant=False)
+            self._prefetch_outputs(first_tile, index)
             for group in range(self.layout.sums_per_chunk):
                 self._pass_rows(chunks, index, group, num_rows, sums)
+
+    def _prefetch_outputs(self, first_tile: Value, index: Value) -> None:
+        """Asks for one chunk's share of the lines that the pair's epilogue reads and writes.
+
+        Rows are too far apart for the hardware to do it.
+        """
+        band = self._band
+        num_lines = 1 if self.matrix.gated else 2
+        column = (first_tile - band.first_tile) // 2 * (num_lines * TILE)
+        with self.kernel.loop(index, band.num_rows, self.matrix.num_chunks) as row:
+            start = (band.first_row + row) * self.matrix.outputs + column
+            for buffer in filter(None, (self.job.out, self.job.residual)):
+                for line in range(num_lines):
+                    buffer.prefetch(start + line * TILE, level=2)
 
     def _pass_rows(
         self, chunks: list[CpuChunk], index: Value, group: int, num_rows: Value, sums: View
@@ -178,7 +203,7 @@ class WeightStationaryMicrokernel(OutputStationaryMicrokernel):
         octets = range(first, first + self.octets_per_group)
         weights = {octet: [chunk.octet(octet) for chunk in chunks] for octet in octets}
         weight_terms = [chunk.terms(group) for chunk in chunks]
-        for first_row, height in self._strips(num_rows, _PASSING_ROWS):
+        for first_row, height in self.workgroup.strips_of_rows(num_rows, _PASSING_ROWS):
             dots = self._start_dots(first_row, height, len(chunks), index, group)
             for octet in octets:
                 dots.add(weights[octet], self._octets(first_row, height, index, octet))

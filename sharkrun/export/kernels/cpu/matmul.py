@@ -21,6 +21,7 @@ Memory.
     out       f32 [row][output]
 """
 
+from contextlib import nullcontext
 from typing import NamedTuple
 
 from sharkrun.export.kernels.common.projection import Band, Projection
@@ -45,6 +46,7 @@ from sharkrun.export.weights.quantise import QuantisedFormat
 
 _MAX_BAND_ROWS = 32
 _MAX_BYTE_BAND_ROWS = 64  # Of 8-bit activations, which are smaller and multiplied faster.
+_ACTIVATED_ROWS = 8  # At a time, with AVX-512's registers.
 _MAX_RUN_PAIRS = 32  # For each stream.
 _WORKGROUPS_PER_WORKER = 4  # Enough to balance the load.
 _AMX_WORKGROUPS_PER_WORKER = 2  # Beside AMX's products, preparing a band again costs more.
@@ -125,8 +127,7 @@ def _compute_on_amx(multiplier: AmxMultiplier, share: _Share) -> None:
         multiplier.multiply_pair(
             unit, band.first_tile + pair * 2, ceil_div(band.num_rows, amx.ROWS)
         )
-        with kernel.loop(0, band.num_rows) as row:
-            _store(workgroup, job, band, row, pair, multiplier.sums.at(row))
+        _store_band(workgroup, job, band, pair, multiplier.sums)
 
 
 class _VectorMatmul:
@@ -143,9 +144,7 @@ class _VectorMatmul:
         self.sums = self.kernel.local_array(F32, slot=num_slots, side=2, column=TILE)
 
     def compute(self) -> None:
-        self.microkernel.start_band(self.band.num_rows)
-        with self.kernel.loop(0, self.band.num_rows) as row:
-            self.microkernel.prepare(row, self.band.first_row + row)
+        self.microkernel.prepare(self.band)
         _, first_pair, end_pair = self.share
         if self.workgroup.isa.streams > 1:
             first_pair = self._stream_single_row(first_pair, end_pair)
@@ -156,8 +155,7 @@ class _VectorMatmul:
         """Computes a pair of tiles for all the rows."""
         num_rows = self.band.num_rows
         self.microkernel.multiply_pair(self.band.first_tile + pair * 2, num_rows, self.sums)
-        with self.kernel.loop(0, num_rows) as row:
-            _store(self.workgroup, self.job, self.band, row, pair, self.sums.at(row))
+        _store_band(self.workgroup, self.job, self.band, pair, self.sums)
 
     def _stream_single_row(self, first_pair: Value, end_pair: Value) -> Value:
         """If the band is one row, computes pairs in parallel streams. Returns the first left."""
@@ -172,7 +170,7 @@ class _VectorMatmul:
                 for stream, total in enumerate(totals):
                     self.sums[stream, side, 0] = total
             with kernel.loop(0, num_streams) as index:
-                sums = self.sums.at(index)
+                sums = [self.sums.at(index)]
                 _store(self.workgroup, self.job, self.band, 0, pair + length * index, sums)
         return first_pair + length * num_streams
 
@@ -180,17 +178,37 @@ class _VectorMatmul:
         return self.band.first_tile + pair * 2 + side
 
 
-def _store(
-    workgroup: CpuWorkgroup, job: Projection, band: Band, in_band: Size, pair: Value, sums: View
+def _store_band(
+    workgroup: CpuWorkgroup, job: Projection, band: Band, pair: Value, sums: View
 ) -> None:
-    """Applies the epilogue to one row's sums for a pair of tiles, which are [side, column]."""
-    row = band.first_row + in_band
+    """Applies the epilogue to every row's sums for a pair of tiles: [row, side, column]."""
+    has_room = workgroup.isa.lanes == LANES
+    heights = (_ACTIVATED_ROWS, 1) if job.op.activation and has_room else (1,)
+    for row, height in workgroup.strips_of_rows(band.num_rows, heights):
+        rows = [sums.starting_at(row).at(offset) for offset in range(height)]
+        _store(workgroup, job, band, row, pair, rows)
+
+
+def _store(
+    workgroup: CpuWorkgroup,
+    job: Projection,
+    band: Band,
+    in_band: Size,
+    pair: Value,
+    sums: list[View],
+) -> None:
+    """Applies the epilogue to consecutive rows' sums for a pair. Each row's are [side, column]."""
     outputs = job.matrix.outputs
-    totals = [sums.load(side, 0, lanes=TILE) for side in (0, 1)]
+
+    def store(column: Value, *sides: int) -> None:
+        totals = [[row.load(side, 0, lanes=TILE) for side in sides] for row in sums]
+        strip = workgroup.strip(column, outputs)
+        job.interleaved_epilogue(workgroup, band, band.first_row + in_band, strip, totals)
+
     if job.matrix.gated:
-        job.epilogue(workgroup, band, row, workgroup.strip(pair * TILE, outputs), totals)
+        store(pair * TILE, 0, 1)
         return
-    for side, total in enumerate(totals):
+    for side in (0, 1):
         column = (pair * 2 + side) * TILE
-        with workgroup.kernel.when(column < outputs):
-            job.epilogue(workgroup, band, row, workgroup.strip(column, outputs), [total])
+        with workgroup.kernel.when(column < outputs) if outputs % (2 * TILE) else nullcontext():
+            store(column, side)

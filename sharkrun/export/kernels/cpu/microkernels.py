@@ -15,11 +15,11 @@ Memory. A band's prepared rows are in the thread's scratch:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from sharkrun.bundle.signature import WORKER_MEMORY
-from sharkrun.export.kernels.common.projection import Projection
-from sharkrun.export.kernels.cpu.activations import chunks_of_row
+from sharkrun.export.kernels.common.projection import Band, Projection
+from sharkrun.export.kernels.cpu.activations import chunks_of_rows
 from sharkrun.export.kernels.cpu.workgroup import LANES, LINE_WORDS, CpuWorkgroup
 from sharkrun.export.kernels.dsl.builder import Variable
 from sharkrun.export.kernels.dsl.memory import View
@@ -55,8 +55,8 @@ class Microkernel(ABC):
         self.band_size = min(WORKER_MEMORY // 2 // row_bytes, max_rows)
 
     @abstractmethod
-    def prepare(self, row: Value, source_row: Value) -> None:
-        """Fills a row of the band from a row of x."""
+    def prepare(self, band: Band) -> None:
+        """Fills the band from its rows of x."""
 
     @abstractmethod
     def multiply(
@@ -64,12 +64,9 @@ class Microkernel(ABC):
     ) -> RegisterTile:
         """Multiplies rows of the band by whole tiles, which are neighbours or else far apart."""
 
-    def start_band(self, num_rows: Value) -> None:  # noqa: B027 (optional)
-        """Is called before a band's rows are prepared."""
-
     def multiply_pair(self, first_tile: Value, num_rows: Value, sums: View) -> None:
         """Fills `sums`, [row, side, column], for a whole band: tall register tiles go first."""
-        for first_row, height in self._strips(num_rows, self.heights):
+        for first_row, height in self.workgroup.strips_of_rows(num_rows, self.heights):
             num_tiles = self.tiles_at_once(height)
             with self.kernel.loop(0, 2, num_tiles) as side:
                 tiles = [first_tile + side + offset for offset in range(num_tiles)]
@@ -77,15 +74,6 @@ class Microkernel(ABC):
                 for row, row_totals in enumerate(totals):
                     for offset, total in enumerate(row_totals):
                         sums.starting_at(first_row + row, side)[0, offset, 0] = total
-
-    def _strips(self, num_rows: Value, heights: Sequence[int]) -> Iterator[tuple[Value, int]]:
-        """Emits a loop over the rows for each height, and yields its first row and that height."""
-        done = self.kernel.constant(0, INDEX)
-        for height in heights:
-            stop = num_rows - (num_rows - done) % height
-            with self.kernel.loop(done, stop, height) as first_row:
-                yield first_row, height
-            done = stop
 
     def tiles_at_once(self, num_rows: int) -> int:
         """How many tiles of a pair to multiply this many rows by together."""
@@ -116,8 +104,11 @@ class _FloatRowsMicrokernel(Microkernel):
         width = self.matrix.padded_inputs
         self.activations = self.kernel.local_array(F32, row=self.band_size, input=width)
 
-    def prepare(self, row: Value, source_row: Value) -> None:
-        with chunks_of_row(self.workgroup, self.job, source_row) as (chunk, x):
+    def prepare(self, band: Band) -> None:
+        with (
+            self.kernel.loop(0, band.num_rows) as row,
+            chunks_of_rows(self.workgroup, self.job, [band.first_row + row]) as (chunk, (x,)),
+        ):
             self.activations[row, chunk * CHUNK] = x
 
 
@@ -196,8 +187,11 @@ class BFloat16Microkernel(Microkernel):
         self.num_pairs = self.matrix.padded_inputs // 2
         self.activations = self.kernel.local_array(I32, row=self.band_size, pair=self.num_pairs)
 
-    def prepare(self, row: Value, source_row: Value) -> None:
-        with chunks_of_row(self.workgroup, self.job, source_row) as (chunk, x):
+    def prepare(self, band: Band) -> None:
+        with (
+            self.kernel.loop(0, band.num_rows) as row,
+            chunks_of_rows(self.workgroup, self.job, [band.first_row + row]) as (chunk, (x,)),
+        ):
             self.activations[row, chunk * (CHUNK // 2)] = self.workgroup.to_bf16(x).view(I32)
 
     def multiply(

@@ -47,6 +47,17 @@ class CpuWorkgroup(Workgroup):
         self.lane = self.kernel.constant(range(LANES), I32 * LANES)
         return coordinates
 
+    def strips_of_rows(
+        self, num_rows: Value, heights: Sequence[int]
+    ) -> Iterator[tuple[Value, int]]:
+        """Emits a loop over the rows for each height, and yields its first row and that height."""
+        done = self.kernel.constant(0, INDEX)
+        for height in heights:
+            stop = num_rows - (num_rows - done) % height
+            with self.kernel.loop(done, stop, height) as first_row:
+                yield first_row, height
+            done = stop
+
     def scalar_index(self, strip: Strip) -> Value:
         return strip.start
 
