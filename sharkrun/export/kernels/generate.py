@@ -42,8 +42,8 @@ from sharkrun.export.kernels.dsl.memory import Buffer
 from sharkrun.export.kernels.dsl.values import Value
 from sharkrun.export.kernels.gpu import attention as gpu_attention
 from sharkrun.export.kernels.gpu import bidirectional as gpu_bidirectional
+from sharkrun.export.kernels.gpu import grouping, prepare, stream, tiled
 from sharkrun.export.kernels.gpu import hadamard as gpu_hadamard
-from sharkrun.export.kernels.gpu import prepare, stream, tiled
 from sharkrun.export.kernels.gpu import probes as gpu_probes
 from sharkrun.export.kernels.gpu import selection as gpu_selection
 from sharkrun.export.kernels.gpu import store as gpu_store
@@ -130,7 +130,6 @@ _SHARED: _Kernels = {
     ops.StoreTokens: history.store_tokens,
     spans.Merge: spans.merge,
     experts.Route: routing.route,
-    experts.Group: routing.group,
     experts.Spread: routing.spread,
     experts.Blend: routing.blend,
     ByHead: heads.by_head,
@@ -147,6 +146,7 @@ _SHARED: _Kernels = {
 }
 _CPU: _Kernels = _SHARED | {
     ops.Embed: cpu_embedding.embed,
+    experts.Group: routing.group,
     ops.Select: selection.select,
     ops.Project: _cpu_project,
     ops.RotateAndStore: cpu_store.rotate_and_store,
@@ -158,6 +158,7 @@ _CPU: _Kernels = _SHARED | {
 }
 _GPU: _Kernels = _SHARED | {
     ops.Embed: gpu_weights.embed,
+    experts.Group: grouping.group,
     ops.Project: _gpu_project,
     prepare.Prepare: prepare.prepare,
     tiled.Tiled: _gpu_tiled,

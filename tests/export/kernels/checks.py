@@ -23,7 +23,7 @@ ELEMENTS = {dtype: name for name, dtype in DTYPES.items()}
 ON_VULKAN = {
     "generic": "project_(q8_gated|bf16_wide|(q8_even|q4_deep|f32|q5_k)_few)|take"
     "|project_(..fp4|fp8)_few|select_large|reorder|pool|hadamard|bidirectional_(bias|window)"
-    "|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
+    "|group|read|concatenate|history|multiply|embed|norm|positions|adapt|store_(f16|page|bf16|q8$)"
     "|attend_(f16|(bf16_window|page_of_one|q8|latent|sinks_and_cap)_few)|state|per_token",
     "subgroup": "select_chunks|norm_layer|store_(f16|q8$)|embed_(f16|q8)"
     "|(project_f16_gated|attend_f16)_few",

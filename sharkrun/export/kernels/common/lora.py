@@ -15,9 +15,10 @@ Every token of a band gets the same arithmetic, so its bits do not depend on the
 """
 
 import itertools
+import operator
 from collections.abc import Sequence
 from contextlib import nullcontext
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 from sharkrun.bundle.signature import BAND, MAX_RANK, RANK_STEP
@@ -85,11 +86,13 @@ def adapt(
             b_start = pair.offset + pair.rank * num_inputs
             b = strip_rows(workgroup, adapters, b_start, columns.part_width, pair.rank, strip)
             terms = _expand(workgroup, op, b, pair.rank, low_rank, strip)
-            # Read every row before writing any, since a token may be in the band twice.
             rows = [out.row(token).starting_at(columns.part_offset) for token in tokens]
             olds = [workgroup.read(row, strip) if y else 0.0 for row in rows]
-            for row, old, term, scale in zip(rows, olds, terms, scales, strict=True):
-                workgroup.write(row, strip, workgroup.fma(term, scale, old))
+            for at, (row, old, term) in enumerate(zip(rows, olds, terms, strict=True)):
+                # A repeated token is written once. NVIDIA's Vulkan driver would add its term again.
+                differs = [tokens[at] != earlier for earlier in tokens[:at]]
+                with kernel.when(reduce(operator.and_, differs)) if differs else nullcontext():
+                    workgroup.write(row, strip, workgroup.fma(term, scales[at], old))
 
 
 def inverse_rms_of(

@@ -8,14 +8,12 @@ the index of its row there. Four kernels surround those matmuls:
     spread   copies each token's row to its k places (the permute)
     blend    adds up a token's k weighted results, best expert first (the unpermute)
 
-`group` is a single workgroup. The others have one for each token. None uses atomics, so the order
-of every sum is fixed.
+`group` is a single workgroup, and a GPU has its own in `gpu/grouping.py`. The others have one for
+each token. The order of every sum is fixed.
 
     choices, weights, places   [token][k]
     groups                     [entry][expert, first place], with unused experts last
 """
-
-from collections.abc import Iterator
 
 from sharkrun.export.kernels.common.scores import Scores
 from sharkrun.export.kernels.dsl.memory import Buffer
@@ -46,16 +44,7 @@ def route(
 
 
 def group(workgroup: Workgroup, op: Group, choices: Buffer, places: Buffer, groups: Buffer) -> None:
-    if workgroup.is_gpu:
-        _group_in_parallel(workgroup, op, choices, places, groups)
-    else:
-        _group_in_turn(workgroup, op, choices, places, groups)
-
-
-def _group_in_turn(
-    workgroup: Workgroup, op: Group, choices: Buffer, places: Buffer, groups: Buffer
-) -> None:
-    """One thread counts each expert's choices, lists the experts, and places the choices."""
+    """One CPU thread counts each expert's choices, lists the experts, and places the choices."""
     kernel = workgroup.kernel
     counts = kernel.local(op.count, I32)
     next_places = kernel.local(op.count, I32)
@@ -84,48 +73,6 @@ def _group_in_turn(
         expert = choices[choice].clamp(0, op.count - 1)
         places[choice] = next_places[expert]
         next_places[expert] = next_places[expert] + 1
-
-
-def _group_in_parallel(
-    workgroup: Workgroup, op: Group, choices: Buffer, places: Buffer, groups: Buffer
-) -> None:
-    """Each expert scans all the choices twice: to count its own, and then to place them."""
-    kernel = workgroup.kernel
-    k = choices.fixed(1)
-    counts = kernel.local(op.count, I32)
-    workgroup.grid(1)
-    num_choices = choices.size(0) * k
-
-    def choices_of(expert: Value) -> Iterator[Value]:
-        """Emits a loop whose body runs for the flat index of each choice of this expert."""
-        with kernel.loop(0, num_choices, k) as token_start:
-            for rank in range(k):
-                choice = token_start + rank
-                with kernel.when(choices[choice].clamp(0, op.count - 1) == expert):
-                    yield choice
-
-    for expert in workgroup.parallel_for(op.count):
-        count = kernel.variable(0, I32)
-        for _ in choices_of(expert):
-            count.set(count + 1)
-        counts[expert] = count
-
-    for expert in workgroup.parallel_for(op.count):
-        place = kernel.variable(0, I32)  # Starts as the number of choices of earlier experts.
-        num_used_before = kernel.variable(0, I32)
-        num_used = kernel.variable(0, I32)
-        with kernel.loop(0, op.count) as other:
-            count_if_before = (other < expert).where(counts[other], 0)
-            place.set(place + count_if_before)
-            num_used_before.set(num_used_before + count_if_before.min(1))
-            num_used.set(num_used + counts[other].min(1))
-        is_used = counts[expert] > 0
-        entry = groups.row(is_used.where(num_used_before, num_used + expert - num_used_before))
-        entry[0] = expert
-        entry[1] = is_used.where(place, num_choices)
-        for choice in choices_of(expert):
-            places[choice] = place
-            place.set(place + 1)
 
 
 def spread(workgroup: Workgroup, op: Spread, x: Buffer, places: Buffer, out: Buffer) -> None:
