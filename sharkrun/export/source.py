@@ -162,7 +162,7 @@ def outline(name: str, options: ExportOptions) -> ModelSource:
 
 def _with_defaults(options: ExportOptions, model: LayerStack, weights: str) -> ExportOptions:
     """A pooling model in f32 rounds nothing by default: its vectors get compared with others'."""
-    if isinstance(model, PoolingModel) and get_format(weights).gpu_dtype == "f32":
+    if isinstance(model, PoolingModel) and get_format(weights).bits == 32:
         options = replace(options, kv=options.kv or "f32")
     return options.over(DEFAULTS)
 

@@ -85,7 +85,7 @@ def test_a_finished_request_leaves_nothing_in_memory(tmp_path, monkeypatch):
     entries = list(read_prompts(open_prompts(name), name, Sampling(max_tokens=2), True))
     with Engine.load(tiny_bundle(), pages=256) as engine:
         for half in (entries[:3000], entries[3000:]):
-            for _, stream in generate._start_ahead(engine, half):
+            for _, stream in generate.start_ahead(engine.stream, half):
                 stream.result()
             gc.collect()
             blocks.append(sys.getallocatedblocks())

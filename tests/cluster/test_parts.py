@@ -105,9 +105,9 @@ def test_an_echo_that_moves_repeats_no_score():
     scores = [Delta(choice=PROMPT_CHOICE, token_id=token, text="") for token in (2, 3)]
     first = Delta(choice=0, token_id=7, text="a")
     job.accept(OutputBatch(scores[:1], is_last=False))
-    assert job.remote_request()[2:] == (None, True)
+    assert job.remote_request()[2:4] == (None, True)
     job.accept(OutputBatch([*scores, first], is_last=False))
-    assert job.remote_request()[2:] == ({0: [7]}, False)
+    assert job.remote_request()[2:4] == ({0: [7]}, False)
     assert job.stream.drain() == ([*scores, first], False)
 
 

@@ -40,9 +40,10 @@ def test_overlapping_kernels_match_transformers_under_any_load(tmp_path):
         assert generate(on_cards(), vmfb, f"--token-budget={budget}", lines=LINES)[0] == solo
 
     # A step is an upload, a chain of kernels, and two copies.
-    assert graphs(tmp_path / "log")
-    for graph in graphs(tmp_path / "log"):
-        assert graph["programmatic_edges"] == graph["nodes"] - 4
+    # The known-answer test, which runs first, copies its logits too.
+    copies = [each["nodes"] - each["programmatic_edges"] - 2 for each in graphs(tmp_path / "log")]
+    assert copies[:3] == [3, 3, 3]
+    assert set(copies[3:]) == {2}
 
 
 def test_kernels_overlap_only_if_every_one_waits():

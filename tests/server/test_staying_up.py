@@ -86,7 +86,7 @@ def test_bad_requests_are_refused_and_harm_nobody(server):
         assert (status, cause in message) == (400, True), message
     assert server.refusal(TEXT, b" " * (8 << 20) + b"{}")[0] == 413
     assert server.refusal(TEXT, iter([b" " * 2**20] * 9))[0] == 413
-    assert [server.refusal(path)[0] for path in ("/v1/embeddings", TEXT)] == [404, 405]
+    assert [server.refusal(path)[0] for path in ("/v1/moderations", TEXT)] == [404, 405]
     assert json.load(beside.getresponse())["choices"] == want
     assert server.call(TEXT, nested(63)).status == 200
     assert server.call(TEXT, b"\xef\xbb\xbf" + json.dumps(SHORT).encode()).status == 200

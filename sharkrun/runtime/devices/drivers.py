@@ -70,7 +70,7 @@ def _load_library(driver: str) -> None:
     wanted, candidates = _LIBRARIES[driver]
     for library in candidates:
         try:
-            ctypes.CDLL(library)
+            loaded = ctypes.CDLL(library)
         except OSError as error:
             # If the error names another file, the library is there and lacks a dependency.
             if not str(error).startswith(f"{library}: cannot open shared object file"):
@@ -78,7 +78,7 @@ def _load_library(driver: str) -> None:
             continue
         if library != wanted:
             replaced = {}
-            if driver == "cuda":
+            if driver == "cuda" and hasattr(loaded, "cuGetProcAddress"):  # Else IREE refuses it.
                 replaced["cuGetProcAddress"] = cuda_graphs.get_proc_address()
             with suppress(OSError):  # With no /proc, say. IREE then looks for its own name.
                 _load_from_memory(alias_library(wanted, library, cpu.architecture(), replaced))

@@ -58,8 +58,8 @@ def test_its_kernels_match_its_torch_definition(target, tolerance):
     cases = {}
     for format in [Fp4()] if target.matrix_instruction else [Fp4(), Fp4InLongBlocks()]:
         project = projection(target.order, format, 37, 75, extras="whole", rows=9)
-        cases[f"project_{format.block_size}"] = replace(project, tuned_as="decode")
-        cases[f"embed_{format.block_size}"] = embedding(target.order, format)
+        cases[f"project_by_{format.block_size}"] = replace(project, tuned_as="decode")
+        cases[f"embed_by_{format.block_size}"] = embedding(target.order, format)
     entries = {name: entry_point(case) for name, case in cases.items()}
     source = trace(torch.nn.Module(), entries, target, "kernels")
     call = on_device(device, compile_module(source, target))
