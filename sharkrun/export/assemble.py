@@ -26,6 +26,7 @@ from sharkrun.export.known_answer import known_answer
 from sharkrun.export.models import build_model, describe
 from sharkrun.export.nn.decoder import CausalLM
 from sharkrun.export.nn.exported import ExportedModel
+from sharkrun.export.nn.linear import Projection
 from sharkrun.export.nn.settings import ExportSettings
 from sharkrun.export.nn.weighted import WeightSource
 from sharkrun.export.options import ExportOptions
@@ -184,6 +185,9 @@ def make_manifest(
     target = settings.target
     paths = {suffix: bundle.sibling(vmfb, suffix) for suffix in bundle.SUFFIXES}
     adaptable = model.devices[0].adaptable
+    # With experts, `decode` stays the faster entry point for all the tokens that it is tuned for.
+    projections = [module for module in model.modules() if isinstance(module, Projection)]
+    has_experts = any(projection.num_experts > 1 for projection in projections)
     return Manifest(
         bundle_id=source.bundle_id,
         source=source.name,
@@ -213,7 +217,7 @@ def make_manifest(
         shares=_device_shares(model) if target.num_devices > 1 else [],
         cache_specs=model.cache_specs,
         max_step_tokens=model.max_step_tokens,
-        decode_tokens=target.decode_tokens,
+        decode_tokens=signature.FEW_TOKENS if has_experts else target.decode_tokens,
         scratch_bytes=model.scratch_bytes,
         tables=_vocabulary_tables(source, model),
         layer_formats=source.layer_formats,

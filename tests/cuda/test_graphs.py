@@ -1,8 +1,10 @@
 """Steps as CUDA graphs whose kernels overlap, on a model that takes NVIDIA's own kernels."""
 
+import json
 import sys
 from dataclasses import replace
 
+import pytest
 import torch
 
 from scripts.cuda_emulator import counts
@@ -14,6 +16,7 @@ from sharkrun.export.compiler.trace import trace
 from sharkrun.runtime.devices.cuda_graphs import can_overlap
 from tests.cuda.emulated import emulate
 from tests.cuda.test_models import SOLO, generate, on_cards
+from tests.families import bundle
 from tests.support import exported, random_prompts, reference_logprobs, save_tiny, scratch
 
 # The first crosses a span. The others share a step of `decode`, several tokens each.
@@ -44,6 +47,15 @@ def test_overlapping_kernels_match_transformers_under_any_load(tmp_path):
     copies = [each["nodes"] - each["programmatic_edges"] - 2 for each in graphs(tmp_path / "log")]
     assert copies[:3] == [3, 3, 3]
     assert set(copies[3:]) == {2}
+
+
+@pytest.mark.slow
+def test_experts_share_a_decode_step_of_16_tokens_and_change_no_bit():
+    vmfb = bundle("qwen3_moe", "h100")
+    assert json.loads(vmfb.with_suffix(".manifest.json").read_text())["decode_tokens"] == 16
+    lines = [{"prompt": prompt} for prompt in random_prompts([2] * 8)]
+    solo, _ = generate(on_cards(), vmfb, *SOLO, lines=lines)
+    assert generate(on_cards(), vmfb, lines=lines)[0] == solo
 
 
 def test_kernels_overlap_only_if_every_one_waits():

@@ -167,7 +167,7 @@ class Target:
 
     @property
     def decode_tokens(self) -> int:
-        """The most tokens for which a GPU's `decode` is faster than its `prefill`."""
+        """The most tokens for which a GPU's `decode` is faster than its `prefill`, if dense."""
         return 4 if self.has_cuda_tensor_cores else FEW_TOKENS
 
     @property
